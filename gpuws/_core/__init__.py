@@ -1,0 +1,1 @@
+"""The workspace, with no knowledge of IPython."""

@@ -1,0 +1,102 @@
+"""The exceptions, and the means to show them without gpuws's own frames."""
+
+import difflib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from ._process import once
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PACKAGE_DIRECTORY = os.path.dirname(__file__) + os.sep
+
+
+class Error(Exception):
+    """gpuws refused something. The message gives the cause and the remedy."""
+
+    __module__ = "gpuws"
+
+
+if not TYPE_CHECKING:  # An `except` clause written before a reload must still match after it.
+    Error = once("Error", lambda: Error)
+
+
+class OutOfMemory(Error, MemoryError):
+    """There is no room, on the device or under `capacity`."""
+
+    __module__ = "gpuws"
+
+
+if not TYPE_CHECKING:
+    OutOfMemory = once("OutOfMemory", lambda: OutOfMemory)
+
+
+class UnknownName(Error, KeyError):
+    """The workspace has no array of this name."""
+
+    __str__ = Exception.__str__  # KeyError would quote the whole message.
+
+
+def out_of_memory(message: str) -> OutOfMemory:
+    """Make an `OutOfMemory` that an `except` for CuPy's own error catches too."""
+    cupy_memory = sys.modules.get("cupy.cuda.memory")
+    if cupy_memory is None:
+        return OutOfMemory(message)
+
+    def combine() -> type[OutOfMemory]:
+        members = {
+            "__module__": "gpuws",
+            "__init__": MemoryError.__init__,
+            "__reduce__": lambda error: (out_of_memory, error.args),
+        }
+        return type("OutOfMemory", (OutOfMemory, cupy_memory.OutOfMemoryError), members)
+
+    return once("CuPy's OutOfMemory", combine)(message)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean ...?" for the nearest choice, or nothing."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while traceback is not None:
+        if not traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE_DIRECTORY):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for link in reversed(kept):
+        traceback = TracebackType(traceback, link.tb_frame, link.tb_lasti, link.tb_lineno)
+    return traceback
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Drop gpuws's frames from a refusal or from an error in the user's code.
+
+    Any other exception that gpuws raised itself is a bug, and keeps its frames for the report.
+    """
+    if isinstance(error, Error):
+        error.__suppress_context__ = True
+    users_frames = _users_frames(error.__traceback__)
+    if users_frames is not None or isinstance(error, Error | KeyboardInterrupt):
+        error.__traceback__ = users_frames
+
+
+def public(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark an entry point: what it raises shows the caller's frames only."""
+
+    @functools.wraps(function)
+    def entry_point(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise  # A bare raise does not add this frame again.
+
+    return entry_point

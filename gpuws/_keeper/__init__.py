@@ -1,0 +1,1 @@
+"""The process that holds descriptors while no kernel does. Standard library only."""

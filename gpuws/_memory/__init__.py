@@ -1,0 +1,1 @@
+"""Blocks of memory, on a CUDA device or on the host."""

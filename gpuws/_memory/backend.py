@@ -1,0 +1,168 @@
+"""What a backend provides. Everything above this line is the same with and without a GPU."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .._units import MiB
+
+Array: TypeAlias = Any  # A cupy.ndarray or a numpy.ndarray.
+
+# Every array, view and export of a piece of memory refers to its owner. It is a NumPy array because
+# those are invisible to the cycle collector, which clears weak references *before* it runs the
+# `__del__` methods that may still read the memory.
+Owner: TypeAlias = np.ndarray[Any, Any]
+
+GRANULARITY = 2 * MiB
+HOST_CARD = "host"
+
+# An event on an idle device still takes some microseconds to complete.
+IDLE_GRACE_SECONDS = 0.002
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"]
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """Physical memory, mapped at an address that never changes. The address is 0 until it is mapped."""
+
+    size: int
+    card: str
+    device: int | None = None
+    address: int = 0
+    parked: bool = False
+    shareable: bool = True
+    descriptor: int | None = None
+    handle: Any = None
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    moves: int = 0
+    users: int = 0
+
+    def close_descriptor(self) -> None:
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class DeviceState(NamedTuple):
+    """A device as its driver sees it. None means that the figure is unavailable."""
+
+    name: str
+    total_bytes: int | None
+    free_bytes: int | None
+    utilisation: int | None
+
+
+class Fence(Protocol):
+    """A mark behind all the work that a device had been given when it was made."""
+
+    def passed(self) -> bool:
+        """Say, without waiting, whether that work has finished."""
+
+
+class PassedFence:
+    def passed(self) -> bool:
+        return True
+
+
+def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Poll rather than block in the driver, so that the wait has an end and Ctrl-C works."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if waited >= seconds:
+            return False
+        time.sleep(min(waited / 8, 0.01))
+    return True
+
+
+class Backend(ABC):
+    name: Literal["cuda", "host"]
+    xp: ModuleType
+    cards: tuple[str, ...]  # One lasting identifier for each device.
+    shareable: bool  # Whether blocks can be handed to the keeper, and parked.
+    granularity = GRANULARITY
+    release_waits = False  # Whether `release` blocks while the device is busy.
+
+    @abstractmethod
+    def create(self, size: int, device: int) -> Block:
+        """Make and map a block, or raise `OutOfMemory`. The caller must `release` it."""
+
+    @abstractmethod
+    def release(self, block: Block) -> None:
+        """Unmap a block that nothing can reach any more."""
+
+    @abstractmethod
+    def export(self, block: Block) -> int:
+        """Return a new descriptor for a mapped, shareable block. The caller closes it."""
+
+    @abstractmethod
+    def attach(self, block: Block) -> None:
+        """Map a block that has a descriptor and a device but no address."""
+
+    @abstractmethod
+    def move(self, block: Block, parked: bool, directory: str) -> Callable[[], None]:
+        """Put a copy of an idle block behind its address. The result gives back the old pages."""
+
+    @abstractmethod
+    def parking_room(self, directory: str) -> tuple[int, str]:
+        """Return how many bytes can still be parked, and where they would go."""
+
+    @abstractmethod
+    def make_owner(self, address: int, nbytes: int) -> Owner: ...
+
+    @abstractmethod
+    def wrap(self, owner: Owner, address: int, device: int, layout: Layout) -> Array:
+        """Make a plain array that keeps `owner` alive."""
+
+    @abstractmethod
+    def write(self, target: Array, source: Array) -> None:
+        """Copy an array of any layout or location into a contiguous workspace array."""
+
+    @abstractmethod
+    def checksum(self, array: Array) -> int:
+        """Digest the contents of a host or device array, in a way that is sensitive to position."""
+
+    @abstractmethod
+    def state(self, device: int) -> DeviceState: ...
+
+    def current_device(self) -> int:
+        return 0
+
+    def active_devices(self) -> list[int]:
+        """The devices worth showing: those that this process uses, or else the current one."""
+        return [0]
+
+    def using(self, device: int) -> AbstractContextManager[object]:
+        """Make `device` the one on which the calling thread's array code runs."""
+        return nullcontext()
+
+    def fence(self, device: int) -> Fence | None:
+        """Mark the work queued so far. None if no mark can be made at this moment."""
+        return PassedFence()
+
+    def wait_idle(self, device: int, seconds: float = IDLE_GRACE_SECONDS) -> bool:
+        fence = self.fence(device)
+        return fence is not None and wait_until(fence.passed, seconds)
+
+    def fatal_error(self) -> str | None:
+        """Name the error that ruined a device's context, if one has. Never waits."""
+        return None
+
+    def enter_background_thread(self) -> None:  # noqa: B027
+        """Prepare the calling thread to poll fences and release blocks."""
+
+    @abstractmethod
+    def leave_to_parent(self, blocks: list[Block]) -> None:
+        """In a forked child, stop sharing `blocks` with the parent."""

@@ -1,0 +1,254 @@
+"""The CUDA backend: CuPy arrays on shareable blocks, or on plain allocations where there are none."""
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver as cu
+
+from .._errors import Error
+from .._units import GiB
+from . import cuda_blocks, nvml, system
+from .backend import Array, Backend, Block, DeviceState, Fence, Layout, Owner
+from .cuda_checksum import Checksummer
+from .cuda_context import Context, check, is_capturing
+from .host import host_checksum
+from .pieces import piece_indices
+
+_RAM_RESERVE = GiB  # Parked pages are locked, so the system must be left something to run in.
+
+
+@dataclass
+class _OpenDevice:
+    context: Context
+    memory: cuda_blocks.VirtualMemory
+    checksum: Checksummer
+
+
+def _text(buffer: bytes) -> str:
+    return buffer.split(b"\0")[0].decode()
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    xp = cupy
+
+    def __init__(self, shareable: bool) -> None:
+        check(cu.cuInit(0))
+        devices = range(check(cu.cuDeviceGetCount()))
+        self.cards = tuple(f"GPU-{uuid.UUID(bytes=bytes(check(cu.cuDeviceGetUuid(d)).bytes))}" for d in devices)
+        self._names = [_text(check(cu.cuDeviceGetName(128, d))) for d in devices]
+        self._pci_bus_ids = [_text(check(cu.cuDeviceGetPCIBusId(32, d))) for d in devices]
+        self._total_bytes = [int(check(cu.cuDeviceTotalMem(d))) for d in devices]
+        self.shareable = shareable and sys.platform == "linux" and all(map(cuda_blocks.is_supported, devices))
+        self.release_waits = not self.shareable
+        if self.shareable:
+            sizes = (cuda_blocks.VirtualMemory(d, len(devices)).granularity() for d in devices)
+            self.granularity = max(self.granularity, *sizes)
+        self._contexts: dict[int, Context] = {}
+        self._open_devices: dict[int, _OpenDevice] = {}
+        self._opening = threading.RLock()
+        self._forked = False
+        self._fatal_error: str | None = None
+
+    def _context(self, device: int) -> Context:
+        if self._forked:
+            raise Error("CUDA cannot be used in a forked child. Start workers with the 'spawn' method.")
+        if device not in self._contexts:
+            try:
+                self._contexts.setdefault(device, Context(device))
+            except Error as error:
+                raise Error(
+                    f"Device {device} ({self._names[device]}) is full or busy. {error} nvidia-smi and "
+                    "`gpuws ls` show what holds it; GPUWS_BACKEND=host works without it."
+                ) from None
+        return self._contexts[device]
+
+    def _open(self, device: int | None) -> _OpenDevice:
+        assert device is not None
+        context = self._context(device)
+        with self._opening:
+            if device not in self._open_devices:
+                with cupy.cuda.Device(device):
+                    memory = cuda_blocks.VirtualMemory(device, len(self.cards))
+                    self._open_devices[device] = _OpenDevice(context, memory, Checksummer())
+        return self._open_devices[device]
+
+    def create(self, size: int, device: int) -> Block:
+        block = Block(size, self.cards[device], device, shareable=self.shareable)
+        opened = self._open(device)
+        with opened.context:
+            if self.shareable:
+                opened.memory.create(block)
+            else:
+                block.address = int(check(cu.cuMemAlloc(size)))
+        return block
+
+    def release(self, block: Block) -> None:
+        if self._forked:
+            return
+        opened = self._open(block.device)
+        with opened.context:
+            if self.shareable:
+                opened.memory.release(block)
+            else:
+                check(cu.cuMemFree(block.address))
+        block.close_descriptor()
+
+    def export(self, block: Block) -> int:
+        if block.descriptor is not None:  # The driver will not export an imported block again.
+            return os.dup(block.descriptor)
+        opened = self._open(block.device)
+        try:
+            with opened.context:
+                return opened.memory.export(block)
+        except Error as error:
+            raise OSError(errno.EMFILE, str(error)) from None
+
+    def attach(self, block: Block) -> None:
+        opened = self._open(block.device)
+        with opened.context:
+            opened.memory.attach(block)
+
+    def move(self, block: Block, parked: bool, directory: str) -> Callable[[], None]:
+        opened = self._open(block.device)
+        with opened.context:
+            old_handle = opened.memory.move(block, parked, opened.context.stream)
+        block.close_descriptor()
+
+        def give_back() -> None:
+            with opened.context:
+                check(cu.cuMemRelease(old_handle))
+
+        return give_back
+
+    def parking_room(self, directory: str) -> tuple[int, str]:
+        return max(system.available_ram() - _RAM_RESERVE, 0), "host RAM"
+
+    def make_owner(self, address: int, nbytes: int) -> Owner:
+        return np.empty(0)
+
+    def wrap(self, owner: Owner, address: int, device: int, layout: Layout) -> Array:
+        nbytes = layout.dtype.itemsize
+        for length in layout.shape:
+            nbytes *= length
+        pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, device), 0)
+        return cupy.ndarray(layout.shape, layout.dtype, pointer, order=layout.order)
+
+    def write(self, target: Array, source: Array) -> None:
+        if target.size == 0:
+            return
+        if not target.flags.c_contiguous:
+            target, source = target.T, source.T
+        with target.device:
+            if isinstance(source, np.ndarray) or source.device != target.device:
+                self._write_through_host(target, source)
+            elif source.flags.c_contiguous:
+                target.data.copy_from_device_async(source.data, target.nbytes)
+            else:
+                cupy.copyto(target, source)
+            # The source may belong to another framework, which reuses it as soon as it is dropped.
+            cupy.cuda.get_current_stream().synchronize()
+
+    def _write_through_host(self, target: Array, source: Array) -> None:
+        direct = isinstance(source, np.ndarray) and source.flags.c_contiguous and source.dtype.isnative
+        for index in [(...,)] if direct else piece_indices(target.shape, target.nbytes):
+            piece = np.asarray(cupy.asnumpy(source[index]), target.dtype, order="C")
+            target[index].data.copy_from_host_async(piece.ctypes.data, piece.nbytes)
+            cupy.cuda.get_current_stream().synchronize()
+
+    def checksum(self, array: Array) -> int:
+        if isinstance(array, np.ndarray):
+            return host_checksum(array)
+        opened = self._open(array.device.id)
+        with array.device:
+            return opened.checksum(array)
+
+    def state(self, device: int) -> DeviceState:
+        pci_bus_id = self._pci_bus_ids[device]
+        free, total = None, self._total_bytes[device]
+        if self._in_use(device):  # Otherwise a look at the card would cost it a context.
+            with contextlib.suppress(Error), self._context(device):
+                free, total = check(cu.cuMemGetInfo())
+        if free is None and not self._forked:
+            free = nvml.free_bytes(pci_bus_id)
+        busy = None if self._forked else nvml.utilisation(pci_bus_id)
+        return DeviceState(self._names[device], total, free, busy)
+
+    def _in_use(self, device: int) -> bool:
+        return device in self._contexts or bool(cu.cuDevicePrimaryCtxGetState(device)[2])
+
+    def current_device(self) -> int:
+        return 0 if self._forked or self._fatal_error else int(cupy.cuda.runtime.getDevice())
+
+    def active_devices(self) -> list[int]:
+        return [d for d in range(len(self.cards)) if self._in_use(d)] or [self.current_device()]
+
+    def using(self, device: int) -> AbstractContextManager[object]:
+        self._open(device)
+        selection: AbstractContextManager[object] = cupy.cuda.Device(device)
+        return selection
+
+    def fence(self, device: int) -> Fence | None:
+        try:
+            context = self._context(device)
+            return None if self._fatal_error or is_capturing() else context.fence()
+        except (Error, RuntimeError):  # A ruined context, or a thread on which CUDA may not be called.
+            return None
+
+    def fatal_error(self) -> str | None:
+        if self._fatal_error is None and not self._forked:
+            errors = (context.fatal_error() for context in list(self._contexts.values()))
+            self._fatal_error = next(filter(None, errors), None)
+            if self._fatal_error:
+                _silence_destructors()
+        return self._fatal_error
+
+    def enter_background_thread(self) -> None:
+        # In the default mode, polling an event here would spoil another thread's graph capture.
+        cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+    def leave_to_parent(self, blocks: list[Block]) -> None:
+        self._forked = True
+        if sys.platform == "linux":
+            _close_driver_files()
+
+
+def _close_driver_files() -> None:
+    """The driver's own open files would keep all of the parent's memory taken after its death."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith("/dev/nvidia"):
+                os.dup2(null, int(name), inheritable=False)  # The number stays taken: libcuda remembers it.
+    os.close(null)
+
+
+def _silence_destructors() -> None:
+    """After a fatal error every CuPy destructor fails, and each would print that error again."""
+    # Only closure variables are used below: module globals are gone by the time these run at exit.
+    repeats = (cupy.cuda.driver.CUDADriverError, cupy.cuda.runtime.CUDARuntimeError)
+    is_subclass, get_frame = issubclass, sys._getframe
+    report_unraisable, report_uncaught = sys.unraisablehook, sys.excepthook
+    is_finalizing = sys.is_finalizing
+
+    def unraisable(details: Any) -> None:
+        if not is_subclass(details.exc_type, repeats):
+            report_unraisable(details)
+
+    def uncaught(kind: Any, error: Any, traceback: Any) -> None:
+        # Cython reports a destructor's error here too. A script's own last error has no caller.
+        from_destructor = is_finalizing() or get_frame().f_back is not None
+        if not (from_destructor and is_subclass(kind, repeats)):
+            report_uncaught(kind, error, traceback)
+
+    sys.unraisablehook, sys.excepthook = unraisable, uncaught

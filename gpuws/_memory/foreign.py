@@ -1,0 +1,123 @@
+"""Recognising other libraries' arrays. Nothing here imports a framework that the user has not."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from .backend import Array
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned host memory.
+
+
+class Allocation(NamedTuple):
+    """The whole piece of memory that an array or a view keeps alive. `device` is None on the host."""
+
+    address: int
+    nbytes: int
+    device: int | None
+
+
+class Family(NamedTuple):
+    """One library's array type. Its readers go through the base class, so no user's property runs."""
+
+    label: str
+    base: type
+    allocation: Callable[[Any], Allocation | None]
+
+
+def _numpy_allocation(array: Any) -> Allocation:
+    read = vars(np.ndarray)
+    while issubclass(type(base := read["base"].__get__(array)), np.ndarray):
+        array = base
+    return Allocation(read["__array_interface__"].__get__(array)["data"][0], read["nbytes"].__get__(array), None)
+
+
+def _cupy_allocation(array: Any) -> Allocation:
+    memory = sys.modules["cupy"].ndarray.data.__get__(array).mem
+    return Allocation(memory.ptr, memory.size, memory.device_id)
+
+
+def _torch_allocation(tensor: Any) -> Allocation | None:
+    torch = sys.modules["torch"]
+    try:
+        with torch._C.DisableTorchFunction():
+            storage = torch.Tensor.untyped_storage(tensor)
+        if storage.device.type not in ("cpu", "cuda"):
+            return None
+        return Allocation(storage.data_ptr(), storage.nbytes(), storage.device.index)
+    except (RuntimeError, NotImplementedError):  # Sparse and wrapper tensors have no storage.
+        return None
+
+
+def _jax_allocation(array: Any) -> Allocation | None:
+    try:
+        (device,) = array.devices()
+        index = None if device.platform == "cpu" else device.local_hardware_id
+        # Asking for the pointer of an array that is still being computed would wait for it.
+        return Allocation(array.unsafe_buffer_pointer(), array.nbytes, index) if array.is_ready() else None
+    except (RuntimeError, ValueError):  # Deleted, or sharded.
+        return None
+
+
+def _numba_allocation(array: Any) -> Allocation | None:
+    pointer = getattr(vars(array).get("gpu_data"), "device_ctypes_pointer", None)
+    return None if pointer is None else Allocation(pointer.value or 0, array.nbytes, 0)
+
+
+_FAMILIES: tuple[tuple[str, str, str, Callable[[Any], Allocation | None]], ...] = (
+    ("NumPy array", "numpy", "ndarray", _numpy_allocation),
+    ("CuPy array", "cupy", "ndarray", _cupy_allocation),
+    ("PyTorch tensor", "torch", "Tensor", _torch_allocation),
+    ("JAX array", "jax._src.array", "ArrayImpl", _jax_allocation),
+    ("Numba device array", "numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase", _numba_allocation),
+)
+
+
+def family_of(kind: type) -> Family | None:
+    for label, module, name, allocation in _FAMILIES:
+        base = getattr(sys.modules.get(module), name, None)
+        if base is not None and type.__subclasscheck__(base, kind):
+            return Family(label, base, allocation)
+    return None
+
+
+def allocation_of(value: object) -> Allocation | None:
+    family = family_of(type(value))
+    return None if family is None else family.allocation(value)
+
+
+def _from_torch(tensor: Any, cupy: Any) -> Array:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.dtype == torch.bfloat16:
+        return _from_torch(tensor.view(torch.int16), cupy).view(BFLOAT16)
+    return cupy.from_dlpack(tensor) if tensor.is_cuda and cupy else tensor.cpu().numpy()
+
+
+def as_native(value: Any, xp: Any) -> Array | None:
+    """View an array of any library as a NumPy or CuPy array, copying only to leave a device.
+
+    None if `value` offers neither DLPack nor the CUDA array interface.
+    """
+    cupy = None if xp is np else xp
+    family = family_of(type(value))
+    label = family.label if family else None
+    if label == "NumPy array":
+        return np.asarray(value)
+    if label == "CuPy array":
+        return value
+    if label == "PyTorch tensor":
+        return _from_torch(value, cupy)
+    if label == "JAX array" and not (cupy and {d.platform for d in value.devices()} == {"gpu"}):
+        return np.asarray(value)
+    if hasattr(type(value), "__dlpack__") and hasattr(type(value), "__dlpack_device__"):
+        if value.__dlpack_device__()[0] in _DLPACK_HOST_DEVICES:
+            return np.from_dlpack(value)
+        return cupy.from_dlpack(value) if cupy else np.from_dlpack(value, device="cpu")
+    if cupy and hasattr(value, "__cuda_array_interface__"):
+        return cupy.asarray(value)
+    return None

@@ -1,0 +1,189 @@
+"""The workspace's memory: which blocks exist, who uses them, and when they can go back.
+
+A span's life is: owned, dropped (its owner died), pending (behind a fence), released. The step to
+"dropped" happens in a finalizer, on any thread and possibly inside any other call here, so it takes
+no lock and only appends to queues. Callers hold the storage lock for everything else.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import OutOfMemory
+from .._units import format_size, round_up
+from .backend import Backend, Block, Fence, Owner
+from .slabs import LARGEST_SMALL, Slabs
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """The bytes of one array within a block."""
+
+    block: Block
+    offset: int
+    nbytes: int
+    user: Any = None  # The ledger's record of the array, if there is one.
+    fence: Fence | None = None
+    watches: tuple["_Watch", ...] = ()
+
+    @property
+    def address(self) -> int:
+        return self.block.address + self.offset if self.block.address else 0
+
+    def owner(self) -> Owner | None:
+        watches = self.watches
+        return watches[0]() if watches else None
+
+
+class _Watch(weakref.ref[Owner]):
+    __slots__ = ("span",)
+    span: Span
+
+
+class Heap:
+    def __init__(
+        self, backend: Callable[[], Backend], capacity: Callable[[], int | None], wake: Callable[[], None]
+    ) -> None:
+        self._backend = backend
+        self._capacity = capacity
+        self._wake = wake
+        self.blocks: dict[str, Block] = {}  # Those that count as the workspace's.
+        self.device_bytes = 0
+        self.slabs = Slabs()
+        self.pending: list[Span] = []
+        self.closed = False
+        self._owned: set[Span] = set()  # Keeps the watches alive.
+        self._dropped: deque[_Watch] = deque()
+
+    def block_size(self, nbytes: int) -> int:
+        return round_up(max(nbytes, 1), self._backend().granularity)
+
+    def excess(self, nbytes: int) -> int:
+        """By how much `nbytes` more would pass the capacity."""
+        capacity = self._capacity()
+        return 0 if capacity is None else max(self.device_bytes + nbytes - capacity, 0)
+
+    def require_capacity(self, nbytes: int) -> None:
+        if self.excess(nbytes):
+            raise OutOfMemory(f"That would pass the capacity of {format_size(self._capacity())}.")
+
+    def allocate(self, nbytes: int, device: int) -> tuple[Span, Owner]:
+        small = nbytes <= LARGEST_SMALL
+        place = self.slabs.take(nbytes, device) if small else None
+        if place is None:
+            size = self.block_size(nbytes)
+            self.require_capacity(size)
+            block = self._backend().create(size, device)
+            self.count(block)
+            if small:
+                self.slabs.open(block)
+            place = (self.slabs.take(nbytes, device) if small else None) or (block, 0)
+        span = self.span(*place, nbytes)
+        return span, self.own(span)
+
+    def count(self, block: Block) -> None:
+        """Count a block as the workspace's."""
+        self.blocks[block.id] = block
+        self.device_bytes += 0 if block.parked else block.size
+
+    def moved(self, block: Block, parked: bool) -> None:
+        self.device_bytes += -block.size if parked else block.size
+        block.parked = parked
+        block.moves += 1
+
+    def span(self, block: Block, offset: int, nbytes: int) -> Span:
+        """Use part of a block. The caller must `own` or `discard` the span."""
+        block.users += 1
+        return Span(block, offset, nbytes)
+
+    def own(self, span: Span, owner: Owner | None = None) -> Owner:
+        """Tie a span's life to an owner."""
+        if owner is None:
+            owner = self._backend().make_owner(span.address, span.nbytes)
+        # The later watch fires first. Its callback is C, so not even Ctrl-C can lose the span.
+        span.watches = (_Watch(owner, self._mark), _Watch(owner, self._dropped.append))
+        for watch in span.watches:
+            watch.span = span
+        self._owned.add(span)
+        return owner
+
+    def _mark(self, watch: _Watch) -> None:
+        # Fenced here and not later, so that work queued after the drop does not delay the release.
+        if not self.closed:
+            watch.span.fence = self._fence(watch.span)
+            self._wake()
+
+    def _fence(self, span: Span) -> Fence | None:
+        device = span.block.device
+        return None if device is None else self._backend().fence(device)
+
+    def discard(self, span: Span) -> None:
+        """Queue a span that never had an owner."""
+        span.fence = self._fence(span)
+        self.pending.append(span)
+        self._wake()
+
+    def has_dropped(self) -> bool:
+        return bool(self._dropped)
+
+    def take_dropped(self) -> list[Span]:
+        """Move the spans whose owners have died to `pending`, and return them."""
+        spans = []
+        while self._dropped:
+            span = self._dropped.popleft().span
+            span.watches = ()
+            self._owned.discard(span)
+            spans.append(span)
+        self.pending += spans
+        return spans
+
+    def release_finished(self, may_fence: bool) -> list[Span]:
+        """Release the pending spans that no device work can reach, and return them."""
+        finished: list[Span] = []
+        idle: dict[int, bool] = {}
+        waiting, self.pending = self.pending, []
+        try:
+            while waiting:
+                span = waiting[-1]
+                if self._is_finished(span, may_fence, idle):
+                    finished.append(waiting.pop())
+                    self._release(span)
+                else:
+                    self.pending.append(waiting.pop())
+        finally:
+            self.pending += waiting
+        return finished
+
+    def _is_finished(self, span: Span, may_fence: bool, idle: dict[int, bool]) -> bool:
+        device = span.block.device
+        if device is None or not span.block.address:
+            return True
+        if span.fence is None and may_fence:
+            span.fence = self._fence(span)
+        if span.fence is None or not span.fence.passed():
+            return False
+        if not self._backend().release_waits:
+            return True
+        if device not in idle:
+            idle[device] = self._backend().wait_idle(device)
+        return idle[device]
+
+    def _release(self, span: Span) -> None:
+        span.fence = None
+        self.slabs.give_back(span.block, span.offset, span.nbytes)
+        self.let_go(span.block)
+
+    def let_go(self, block: Block) -> None:
+        """End one use of a block, and give it back with the last."""
+        block.users -= 1
+        if block.users:
+            return
+        self.slabs.close(block)
+        if block.address:
+            self._backend().release(block)
+        block.close_descriptor()
+        block.address = 0
+        if self.blocks.pop(block.id, None) is not None and not block.parked:
+            self.device_bytes -= block.size

@@ -1,0 +1,177 @@
+"""The host backend: NumPy arrays on memfd blocks, or on anonymous memory where there is no memfd."""
+
+import ctypes
+import errno
+import functools
+import mmap
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import xxhash
+
+from .._errors import Error, OutOfMemory
+from .._units import MiB, format_size
+from . import system
+from .backend import HOST_CARD, Array, Backend, Block, DeviceState, Layout, Owner
+from .pieces import piece_indices
+
+_MAP_FIXED = 0x10
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_RAM_CHECK_BYTES = 32 * MiB  # Reading the limits costs more than making a smaller block.
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    """Python's mmap cannot map at a given address, and keeps a second descriptor."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def _map(descriptor: int, size: int, flags: int, address: int = 0) -> int:
+    flags |= _MAP_FIXED if address else 0
+    mapped: int = _libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if mapped == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
+
+
+def _require_ram(size: int) -> None:
+    # Linux grants any request and kills the process later, so the check has to come first.
+    if size >= _RAM_CHECK_BYTES and size > (available := system.available_ram()):
+        raise OutOfMemory(f"{format_size(size)} is more than the {format_size(available)} of RAM available.")
+
+
+def _unnamed_file(directory: str) -> int:
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+    with tempfile.TemporaryFile(dir=directory) as file:
+        return os.dup(file.fileno())
+
+
+def host_checksum(array: Array) -> int:
+    digest = xxhash.xxh3_64()
+    array = array.T if array.flags.f_contiguous else array
+    for index in piece_indices(array.shape, array.nbytes):
+        digest.update(np.ascontiguousarray(array[index]).reshape(-1).view(np.uint8).data)
+    return digest.intdigest()
+
+
+class HostBackend(Backend):
+    name = "host"
+    xp = np
+    cards: tuple[str, ...] = (HOST_CARD,)
+
+    def __init__(self, shareable: bool) -> None:
+        self.shareable = shareable and sys.platform == "linux" and hasattr(os, "memfd_create")
+
+    def create(self, size: int, device: int) -> Block:
+        _require_ram(size)
+        block = Block(size, self.cards[device], device)
+        try:
+            block.descriptor = self._new_descriptor()
+            if block.descriptor is None:
+                block.shareable = False
+                block.handle = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+                block.address = np.frombuffer(block.handle, np.uint8).ctypes.data
+            else:
+                os.posix_fallocate(block.descriptor, 0, size)
+                self.attach(block)
+        except OSError as error:
+            block.close_descriptor()
+            raise OutOfMemory(f"The system refused {format_size(size)}: {error.strerror}.") from None
+        return block
+
+    def _new_descriptor(self) -> int | None:
+        if not self.shareable:
+            return None
+        try:
+            descriptor = os.memfd_create("gpuws")
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOSYS, errno.EPERM):
+                return None
+            raise
+        if system.can_spare(descriptor):
+            return descriptor
+        os.close(descriptor)
+        return None
+
+    def release(self, block: Block) -> None:
+        if block.handle is None:
+            _libc().munmap(block.address, block.size)
+        else:
+            block.handle.close()
+        block.close_descriptor()
+
+    def export(self, block: Block) -> int:
+        if block.descriptor is None:
+            raise OSError(errno.EMFILE, "the block's descriptor could not be spared")
+        return os.dup(block.descriptor)
+
+    def attach(self, block: Block) -> None:
+        assert block.descriptor is not None
+        block.address = _map(block.descriptor, block.size, mmap.MAP_SHARED)
+
+    def move(self, block: Block, parked: bool, directory: str) -> Callable[[], None]:
+        if not parked:
+            _require_ram(block.size)
+        descriptor = None
+        try:
+            descriptor = _unnamed_file(directory) if parked else os.memfd_create("gpuws")
+            os.posix_fallocate(descriptor, 0, block.size)
+            unwritten = self.make_owner(block.address, block.size).data
+            while unwritten:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
+            _map(descriptor, block.size, mmap.MAP_SHARED, block.address)
+        except OSError as error:
+            if descriptor is not None:
+                os.close(descriptor)
+            place = f"{directory}: {error.strerror}. Set GPUWorkspace.park_dir to a directory with room"
+            raise Error(f"Cannot write to {place if parked else f'RAM: {error.strerror}'}.") from None
+        old = Block(block.size, block.card, descriptor=block.descriptor)
+        block.descriptor = descriptor
+        return old.close_descriptor
+
+    def parking_room(self, directory: str) -> tuple[int, str]:
+        existing = os.path.abspath(directory)
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        return shutil.disk_usage(existing).free, f"the disk of {directory}"
+
+    def make_owner(self, address: int, nbytes: int) -> Owner:
+        interface = {"version": 3, "data": (address, False), "shape": (max(nbytes, 1),), "typestr": "|u1"}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def wrap(self, owner: Owner, address: int, device: int, layout: Layout) -> Array:
+        return np.ndarray(layout.shape, layout.dtype, buffer=owner, order=layout.order)
+
+    def write(self, target: Array, source: Array) -> None:
+        np.copyto(target, source if isinstance(source, np.ndarray) else source.get())
+
+    def checksum(self, array: Array) -> int:
+        return host_checksum(array if isinstance(array, np.ndarray) else array.get())
+
+    def state(self, device: int) -> DeviceState:
+        return DeviceState("host RAM", psutil.virtual_memory().total, system.available_ram(), None)
+
+    def leave_to_parent(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            if block.address and block.handle is None:
+                self._map_copy_on_write(block)
+            block.shareable = False
+
+    def _map_copy_on_write(self, block: Block) -> None:
+        if block.descriptor is not None:
+            _map(block.descriptor, block.size, mmap.MAP_PRIVATE, block.address)
+        elif block.shareable:  # Its descriptor was closed at the limit, so it takes a real copy.
+            memory = self.make_owner(block.address, block.size)
+            contents = memory.copy()
+            _map(-1, block.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, block.address)
+            memory[:] = contents

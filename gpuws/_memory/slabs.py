@@ -1,0 +1,55 @@
+"""Small arrays share blocks, so that each costs neither a whole block nor a descriptor."""
+
+import bisect
+
+from .._units import MiB, round_up
+from .backend import Block
+
+LARGEST_SMALL = MiB
+_ALIGNMENT = 512  # What CuPy's own pool gives.
+
+
+def _padded(nbytes: int) -> int:
+    return round_up(max(nbytes, 1), _ALIGNMENT)
+
+
+class Slabs:
+    """First fit over the gaps of each open slab. A block that is not open gives out nothing."""
+
+    def __init__(self) -> None:
+        self._gaps: dict[Block, list[tuple[int, int]]] = {}  # Sorted (start, end) pairs.
+
+    def open(self, block: Block) -> None:
+        self._gaps[block] = [(0, block.size)]
+
+    def close(self, block: Block) -> None:
+        self._gaps.pop(block, None)
+
+    def close_all(self) -> None:
+        """Never reuse a range of the present slabs: another process may still take it for an array."""
+        self._gaps.clear()
+
+    def take(self, nbytes: int, device: int) -> tuple[Block, int] | None:
+        size = _padded(nbytes)
+        for block, gaps in reversed(self._gaps.items()):
+            if block.device != device or block.parked:
+                continue
+            for position, (start, end) in enumerate(gaps):
+                if end - start >= size:
+                    gaps[position : position + 1] = [(start + size, end)] if end - start > size else []
+                    return block, start
+        return None
+
+    def give_back(self, block: Block, offset: int, nbytes: int) -> None:
+        gaps = self._gaps.get(block)
+        if gaps is None:
+            return
+        start, end = offset, offset + _padded(nbytes)
+        first = last = bisect.bisect(gaps, (start, end))
+        if first > 0 and gaps[first - 1][1] == start:
+            first -= 1
+            start = gaps[first][0]
+        if last < len(gaps) and gaps[last][0] == end:
+            end = gaps[last][1]
+            last += 1
+        gaps[first:last] = [(start, end)]

@@ -1,0 +1,1 @@
+"""The IPython extension: the only package that knows IPython."""

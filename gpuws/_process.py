@@ -1,0 +1,46 @@
+"""What belongs to the process rather than to a module: lasting state and the interrupt signal."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+THREAD_PREFIX = "gpuws-"
+
+# Like id(), but raises no audit event, which costs a Python call once a hook is installed.
+identity: Callable[[object], int] = object.__hash__
+
+
+def once(key: str, make: Callable[[], T]) -> T:
+    """Return the process's one value for `key`. It lives on `sys`, so it survives any reload."""
+    store: dict[str, Any] = vars(sys).setdefault("_gpuws", {"lock": threading.RLock()})
+    if key not in store:
+        with store["lock"]:
+            if key not in store:
+                store[key] = make()
+    value: T = store[key]
+    return value
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C until a short piece of bookkeeping is whole."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous):
+        yield
+        return
+    arrived: list[int] = []
+    try:
+        signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if arrived:
+            previous(signal.SIGINT, None)

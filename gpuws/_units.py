@@ -1,0 +1,55 @@
+"""Sizes, times and lists as people write them."""
+
+import re
+import time
+from collections.abc import Sequence
+
+KiB = 1 << 10
+MiB = 1 << 20
+GiB = 1 << 30
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?b?)|b?)\s*", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """Read `512MiB`, `1.5 GB`, `2G` or a number of bytes. Only KB, MB, GB and TB are decimal."""
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        raise ValueError(f"{text!r} is not a size")
+    number, prefix, suffix = match.groups()
+    if prefix is None:
+        return int(float(number))
+    base = 1000 if suffix.lower() == "b" else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def format_size(nbytes: int | None) -> str:
+    if nbytes is None:
+        return "unavailable"
+    if abs(nbytes) < KiB:
+        return f"{nbytes} B"
+    value = float(nbytes)
+    for unit in ("KiB", "MiB", "GiB", "TiB"):  # noqa: B007
+        value /= 1024
+        if abs(value) < 1023.95:
+            break
+    return f"{value:.1f} {unit}"
+
+
+def format_moment(moment: float) -> str:
+    """Give a time of day, with the date unless it is today."""
+    then = time.localtime(moment)
+    return time.strftime("%H:%M" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", then)
+
+
+def format_list(items: Sequence[str], most: int = 5) -> str:
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def round_up(nbytes: int, multiple: int) -> int:
+    return -(-nbytes // multiple) * multiple
