@@ -1,0 +1,183 @@
+"""Talking to the keeper without ever being at its mercy.
+
+Each exchange is a generator that yields when it has to wait. `Client.drive` runs one until a
+deadline, so an exchange with a stopped keeper is put aside and taken up again where it stood.
+"""
+
+import select
+import time
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from . import protocol, rendezvous
+from .protocol import Channel, Message, ProtocolError
+from .rendezvous import Unavailable
+
+T = TypeVar("T")
+Exchange: TypeAlias = Generator[None, None, T]
+
+PATIENCE_SECONDS = 1.5
+_MOST_LAUNCHES = 20
+_RELAUNCH_SECONDS = 0.05
+
+
+class Disconnected(Exception):
+    """The keeper exited or was killed."""
+
+
+class Reply(NamedTuple):
+    done: Message
+    items: list[Message]
+    descriptor: int | None
+
+
+@dataclass
+class HeldWorkspace:
+    name: str
+    pid: int | None = None
+    blocks: dict[str, Message] = field(default_factory=dict)
+    arrays: list[Message] = field(default_factory=list)
+
+    def add(self, item: Message) -> None:
+        if "block" in item:
+            self.blocks[item["block"]["id"]] = item["block"]
+        elif "array" in item:
+            self.arrays.append(item["array"])
+
+
+class Client:
+    def __init__(self) -> None:
+        self.channel: Channel | None = None
+        self.keeper_pid: int | None = None
+        self.events: list[Message] = []
+
+    def drive(self, exchange: Exchange[T], seconds: float) -> T:
+        """Return the exchange's result, or raise `TimeoutError` and leave it ready to be driven again."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                next(exchange)
+            except StopIteration as finished:
+                result: T = finished.value
+                return result
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError
+            if self.channel is None:
+                time.sleep(0.002)
+            else:
+                poll = select.poll()
+                poll.register(self.channel.socket, select.POLLIN | select.POLLOUT * self.channel.has_unsent)
+                poll.poll(left * 1000)
+
+    def connect(self, runtime_dir: str, start: bool) -> Exchange[bool]:
+        """Greet the keeper. False if there is none and `start` is off."""
+        for attempt in range(_MOST_LAUNCHES):
+            connection = rendezvous.connect(runtime_dir)
+            if connection is not None:
+                self.channel = Channel(connection)
+                try:
+                    reply = yield from self.request({"op": "hello", "versions": [protocol.VERSION]})
+                except Disconnected:  # It was just leaving.
+                    self.close()
+                    continue
+                if reply.done.get("version") != protocol.VERSION:
+                    raise Unavailable(f"the running keeper speaks protocol {reply.done.get('version')}")
+                self.keeper_pid = reply.done.get("pid")
+                return True
+            if not start:
+                return False
+            yield from self._launch(runtime_dir, pause=_RELAUNCH_SECONDS if attempt else 0)
+        raise Unavailable(f"no keeper came up in {rendezvous.keeper_directory(runtime_dir)}")
+
+    def _launch(self, runtime_dir: str, pause: float) -> Exchange[None]:
+        not_before = time.monotonic() + pause
+        while time.monotonic() < not_before:
+            yield
+        with rendezvous.launch(runtime_dir) as launcher:
+            while launcher.poll() is None:
+                yield
+            if launcher.returncode:
+                assert launcher.stderr is not None
+                last_words = launcher.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+                directory = rendezvous.keeper_directory(runtime_dir)
+                raise Unavailable(f"the keeper could not start in {directory}: {last_words}")
+
+    def send(self, message: Message, descriptor: int | None = None) -> Exchange[None]:
+        """Send a message that has no answer, and close `descriptor`."""
+        assert self.channel is not None
+        self.channel.queue(message, descriptor)
+        self.channel.flush()
+        while self.channel.has_unsent:
+            self.listen()  # The keeper reads nothing while an event of its own is stuck.
+            yield
+            self.channel.flush()
+
+    def request(self, message: Message) -> Exchange[Reply]:
+        assert self.channel is not None
+        self.channel.queue(message)
+        items: list[Message] = []
+        while True:
+            self.channel.flush()
+            for answer, descriptor in self.channel.receive():
+                if "done" in answer:
+                    return Reply(answer["done"], items, descriptor)
+                protocol.close_descriptor(descriptor)
+                if "item" in answer:
+                    items.append(answer["item"])
+                elif "event" in answer:
+                    self.events.append(answer["event"])
+            if self.channel.ended:
+                raise Disconnected
+            yield
+
+    def listen(self) -> None:
+        """Between requests: collect events, and raise `Disconnected` if the keeper has gone."""
+        assert self.channel is not None
+        for message, descriptor in self.channel.receive():
+            protocol.close_descriptor(descriptor)
+            if "event" in message:
+                self.events.append(message["event"])
+        if self.channel.ended:
+            raise Disconnected
+
+    def close(self) -> None:
+        if self.channel is not None:
+            self.channel.close()
+        self.channel = self.keeper_pid = None
+
+
+def ask_once(runtime_dir: str, request: Message) -> tuple[int | None, list[Message]]:
+    """Return the keeper's process id and its answer's items; no id if no keeper runs."""
+    client = Client()
+
+    def exchange() -> Exchange[tuple[int | None, list[Any]]]:
+        if not (yield from client.connect(runtime_dir, start=False)):
+            return None, []
+        return client.keeper_pid, (yield from client.request(request)).items
+
+    try:
+        return client.drive(exchange(), PATIENCE_SECONDS)
+    except Disconnected:
+        return None, []
+    except TimeoutError:
+        assert client.channel is not None
+        pid, _ = protocol.peer_credentials(client.channel.socket)
+        raise Unavailable(f"the keeper does not answer; `kill -CONT {pid}` resumes a stopped one") from None
+    except ProtocolError as error:
+        raise Unavailable(f"the keeper's answer was not understood: {error}") from None
+    finally:
+        client.close()
+
+
+def survey(runtime_dir: str) -> tuple[int | None, list[HeldWorkspace]]:
+    """The keeper's process id, and everything that it holds."""
+    pid, items = ask_once(runtime_dir, {"op": "list"})
+    workspaces: list[HeldWorkspace] = []
+    for item in items:
+        if "workspace" in item:
+            workspaces.append(HeldWorkspace(item["workspace"]["name"], item["workspace"]["pid"]))
+        else:
+            workspaces[-1].add(item)
+    return pid, workspaces

@@ -1,0 +1,121 @@
+"""What the keeper holds for each workspace, and the rules by which it lets go."""
+
+import itertools
+import os
+from collections.abc import Iterator
+
+from .protocol import NAME_LIMIT, Message
+
+
+class HeldBlock:
+    def __init__(self, facts: Message, descriptor: int) -> None:
+        self.facts = facts
+        self.descriptor = descriptor
+
+
+class Holding:
+    """One workspace. `client` is whoever has it open."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.owner: str | None = None
+        self.client: object = None
+        self.linger = 0.0
+        self.arrays: dict[str, Message] = {}
+        self.blocks: dict[str, HeldBlock] = {}
+        self._uses: dict[str, int] = {}
+
+    def commit(self, blocks: list[HeldBlock], put: list[Message], drop: list[str]) -> Message:
+        """Apply one whole change. A block with a known id replaces the one held."""
+        touched = set()
+        for block in blocks:
+            replaced = self.blocks.get(block.facts["id"])
+            self.blocks[block.facts["id"]] = block
+            touched.add(block.facts["id"])
+            if replaced is not None:
+                os.close(replaced.descriptor)
+        for name in drop:
+            touched.update(self._remove(name))
+        refused = []
+        for array in put:
+            touched.update(self._remove(array["name"]))
+            if all(block_id in self.blocks for block_id in array["blocks"]):
+                self.arrays[array["name"]] = array
+                self._use(array, 1)
+            else:
+                refused.append(array["name"])
+        released = sorted(block_id for block_id in touched if not self._uses.get(block_id))
+        for block_id in released:
+            self._uses.pop(block_id, None)
+            os.close(self.blocks.pop(block_id).descriptor)
+        return {"released": released, "refused": refused}
+
+    def _use(self, array: Message, change: int) -> None:
+        for block_id in array["blocks"]:
+            self._uses[block_id] = self._uses.get(block_id, 0) + change
+
+    def _remove(self, name: str) -> list[str]:
+        array = self.arrays.pop(name, None)
+        if array is None:
+            return []
+        self._use(array, -1)
+        return list(array["blocks"])
+
+    def drop(self, names: list[str]) -> None:
+        self.commit([], [], names)
+
+    def enter(self, client: object, owner: str | None, linger: float) -> None:
+        self.client, self.owner, self.linger = client, owner, linger
+        for array in self.arrays.values():
+            if array["kept"]:
+                array["expires"] = None
+
+    def leave(self, deliberate: bool, now: float) -> None:
+        """Start the clocks. A rescued array that was never claimed stays on the clock it has."""
+        self.client = None
+        if deliberate:
+            self.drop([name for name, a in self.arrays.items() if not a["kept"] and not a["waiting"]])
+        for array in self.arrays.values():
+            array["waiting"] = True
+            array["rescued"] |= not array["kept"]
+            if array["expires"] is None:
+                array["expires"] = now + self.linger
+
+    def items(self) -> Iterator[Message]:
+        for block in self.blocks.values():
+            yield {"block": block.facts}
+        for array in self.arrays.values():
+            yield {"array": array}
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Holding] = {}
+
+    def is_empty(self) -> bool:
+        return not any(holding.arrays for holding in self.by_name.values())
+
+    def find(self, name: str, owner: str | None) -> Holding:
+        """The workspace that `owner` left, else the one called `name`, else the first free `name#N`."""
+        for holding in self.by_name.values():
+            if owner is not None and holding.owner == owner and holding.client is None:
+                if name not in self.by_name and holding.name.rpartition("#")[0] != name:  # It was renamed.
+                    self.by_name[name] = self.by_name.pop(holding.name)
+                    holding.name = name
+                return holding
+        numbered = (f"{name[: NAME_LIMIT - 16]}#{number}" for number in itertools.count(2))
+        free = next(n for n in itertools.chain([name], numbered) if not self._is_open(n))
+        return self.by_name.setdefault(free, Holding(free))
+
+    def _is_open(self, name: str) -> bool:
+        return name in self.by_name and self.by_name[name].client is not None
+
+    def expire(self, now: float) -> float | None:
+        """Drop what has waited too long, and return the next deadline. An open workspace's client does its own."""
+        deadlines: list[float] = []
+        for holding in [h for h in self.by_name.values() if h.client is None]:
+            holding.drop([name for name, array in holding.arrays.items() if array["expires"] <= now])
+            deadlines += (array["expires"] for array in holding.arrays.values())
+            if not holding.arrays:
+                del self.by_name[holding.name]
+        return min(deadlines, default=None)
