@@ -144,6 +144,10 @@ class Backend(ABC):
         """The devices worth showing: those that this process uses, or else the current one."""
         return [0]
 
+    def has_context(self, device: int) -> bool:
+        """Whether this process uses the device through CUDA, so that frameworks may have pools on it."""
+        return False
+
     def using(self, device: int) -> AbstractContextManager[object]:
         """Make `device` the one on which the calling thread's array code runs."""
         return nullcontext()

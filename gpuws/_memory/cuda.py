@@ -123,9 +123,11 @@ class CudaBackend(Backend):
         opened = self._open(block.device)
         with opened.context:
             old_handle = opened.memory.move(block, parked, opened.context.stream)
-        block.close_descriptor()
+        old = Block(block.size, block.card, descriptor=block.descriptor)
+        block.descriptor = None
 
         def give_back() -> None:
+            old.close_descriptor()
             with opened.context:
                 check(cu.cuMemRelease(old_handle))
 
@@ -176,7 +178,7 @@ class CudaBackend(Backend):
     def state(self, device: int) -> DeviceState:
         pci_bus_id = self._pci_bus_ids[device]
         free, total = None, self._total_bytes[device]
-        if self._in_use(device):  # Otherwise a look at the card would cost it a context.
+        if self.has_context(device):  # Otherwise a look at the card would cost it a context.
             with contextlib.suppress(Error), self._context(device):
                 free, total = check(cu.cuMemGetInfo())
         if free is None and not self._forked:
@@ -186,6 +188,9 @@ class CudaBackend(Backend):
 
     def _in_use(self, device: int) -> bool:
         return device in self._contexts or bool(cu.cuDevicePrimaryCtxGetState(device)[2])
+
+    def has_context(self, device: int) -> bool:
+        return not self._forked and not self._fatal_error and self._in_use(device)
 
     def current_device(self) -> int:
         return 0 if self._forked or self._fatal_error else int(cupy.cuda.runtime.getDevice())

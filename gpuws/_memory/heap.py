@@ -5,9 +5,10 @@ A span's life is: owned, dropped (its owner died), pending (behind a fence), rel
 no lock and only appends to queues. Callers hold the storage lock for everything else.
 """
 
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +54,7 @@ class Heap:
         self.device_bytes = 0
         self.slabs = Slabs()
         self.pending: list[Span] = []
+        self.last_fenced = 0.0
         self.closed = False
         self._owned: set[Span] = set()  # Keeps the watches alive.
         self._dropped: deque[_Watch] = deque()
@@ -117,7 +119,9 @@ class Heap:
 
     def _fence(self, span: Span) -> Fence | None:
         device = span.block.device
-        return None if device is None else self._backend().fence(device)
+        fence = self._backend().fence(device) if device is not None and span.block.address else None
+        self.last_fenced = time.monotonic()
+        return fence
 
     def discard(self, span: Span) -> None:
         """Queue a span that never had an owner."""
@@ -139,15 +143,15 @@ class Heap:
         self.pending += spans
         return spans
 
-    def release_finished(self, may_fence: bool) -> list[Span]:
-        """Release the pending spans that no device work can reach, and return them."""
+    def release_finished(self, may_fence: bool, held_back: Container[str]) -> list[Span]:
+        """Release and return the pending spans that no device work can reach, outside blocks `held_back`."""
         finished: list[Span] = []
         idle: dict[int, bool] = {}
         waiting, self.pending = self.pending, []
         try:
             while waiting:
                 span = waiting[-1]
-                if self._is_finished(span, may_fence, idle):
+                if span.block.id not in held_back and self._is_finished(span, may_fence, idle):
                     finished.append(waiting.pop())
                     self._release(span)
                 else:

@@ -32,7 +32,7 @@ class Slabs:
     def take(self, nbytes: int, device: int) -> tuple[Block, int] | None:
         size = _padded(nbytes)
         for block, gaps in reversed(self._gaps.items()):
-            if block.device != device or block.parked:
+            if block.device != device:
                 continue
             for position, (start, end) in enumerate(gaps):
                 if end - start >= size:

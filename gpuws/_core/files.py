@@ -1,0 +1,136 @@
+"""The files that a declaration opens or names, and stamps that tell when they have changed."""
+
+import contextlib
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import xxhash
+
+from .._process import once
+
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_LONGEST_PATH = 4096
+_NOT_DATA = ("/proc/", "/sys/", "/etc/")
+
+# What these read is code or a compiler's cache, never the user's data.
+_MACHINERY = (
+    "importlib",
+    "_frozen_importlib",
+    "zipimport",
+    "linecache",
+    "ctypes.util",
+    "IPython",
+    "cupy.cuda",
+    "cupy._environment",
+    "cuda.pathfinder",
+    "numba",
+    "triton",
+    "torch._dynamo",
+    "torch._inductor",
+    "jax._src",
+)
+
+
+class Watch:
+    """The paths read during one evaluation, by its thread and by the workers that it may be using."""
+
+    def __init__(self, outermost: FrameType) -> None:
+        self.opened: set[str] = set()
+        self.listed: set[str] = set()
+        self._outermost = outermost
+        self._directory = _working_directory()
+        this = threading.current_thread()
+        others = (t for t in threading.enumerate() if t is not this)
+        self._strangers = {t.ident for t in others if not t.name.startswith("ThreadPoolExecutor")}
+
+    def notice(self, event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
+        if threading.get_ident() in self._strangers or not isinstance(args[0], str | bytes | os.PathLike):
+            return
+        if event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC):
+            return
+        while frame is not None and frame is not self._outermost:
+            module = f"{frame.f_globals.get('__name__')}."
+            if any(module.startswith(f"{package}.") for package in _MACHINERY):
+                return
+            frame = frame.f_back
+        path = os.fsdecode(args[0])
+        # A relative path stays relative: after %cd, the same line means another file.
+        path = path if _working_directory() == self._directory else os.path.abspath(path)
+        (self.opened if event == "open" else self.listed).add(os.path.normpath(path))
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # It has been deleted.
+        return None
+
+
+def _install_hook() -> list[Watch]:
+    watches: list[Watch] = []
+    events, get_frame = _EVENTS, sys._getframe
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if watches and event in events:
+            for watch in tuple(watches):
+                watch.notice(event, args, get_frame().f_back)
+
+    sys.addaudithook(hook)  # It cannot be removed, hence one for the life of the process.
+    return watches
+
+
+@contextlib.contextmanager
+def watching(outermost: FrameType) -> Iterator[Watch]:
+    watches = once("file watches", _install_hook)
+    watch = Watch(outermost)
+    watches.append(watch)
+    try:
+        yield watch
+    finally:
+        watches.remove(watch)
+
+
+def file_stamp(path: str) -> str | None:
+    try:
+        facts = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return f"{facts.st_size} {facts.st_mtime_ns}" if stat.S_ISREG(facts.st_mode) else None
+
+
+def _listing_stamp(directory: str, suffixes: list[str]) -> str | None:
+    # Only files like those that were read count, so that saving the notebook changes nothing.
+    try:
+        names = sorted(name for name in os.listdir(directory) if os.path.splitext(name)[1] in suffixes)
+    except OSError:
+        return None
+    return "/".join([xxhash.xxh3_64_hexdigest(os.fsencode("/".join(names))), *suffixes])
+
+
+def stamps(watch: Watch, named: Iterable[str]) -> dict[str, str]:
+    """Stamp the files that were opened or named. A listed directory's key ends with a slash."""
+    paths = watch.opened | {os.path.normpath(os.path.expanduser(n)) for n in named if _may_be_path(n)}
+    found = {path: file_stamp(path) for path in sorted(paths) if not path.startswith(_NOT_DATA)}
+    suffixes: dict[str, set[str]] = {}
+    for path in filter(found.get, watch.opened):
+        suffixes.setdefault(os.path.dirname(path) or ".", set()).add(os.path.splitext(path)[1])
+    for directory in sorted(watch.listed & suffixes.keys()):
+        found[f"{directory}/"] = _listing_stamp(directory, sorted(suffixes[directory]))
+    return {path: stamp for path, stamp in found.items() if stamp is not None}
+
+
+def _may_be_path(text: str) -> bool:
+    return 0 < len(text) <= _LONGEST_PATH and "\0" not in text
+
+
+def restamp(path: str, earlier: str) -> str | None:
+    return _listing_stamp(path, earlier.split("/")[1:]) if path.endswith("/") else file_stamp(path)
+
+
+def label(path: str) -> str:
+    return f"the list of files in {path}" if path.endswith("/") else os.path.basename(path)

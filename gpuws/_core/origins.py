@@ -1,0 +1,46 @@
+"""Telling the user's code from a library's, and digesting it so that only real edits show."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import CodeType
+
+import xxhash
+
+_LIBRARY_PREFIXES = (
+    sysconfig.get_path("stdlib") + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
+
+
+def is_library_file(filename: str) -> bool:
+    installed = f"site-packages{os.sep}" in filename or f"dist-packages{os.sep}" in filename
+    return installed or filename.startswith((*_LIBRARY_PREFIXES, "<frozen", "<__array_function__"))
+
+
+def is_library_module(name: object) -> bool:
+    if name == "__main__" or not isinstance(name, str):
+        return False
+    if name in sys.builtin_module_names:
+        return True
+    # Extension types name modules that were never imported, so the package answers for them.
+    module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
+    filename = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(filename, str) and is_library_file(filename)
+
+
+def _constant_text(constant: object) -> str:
+    if isinstance(constant, CodeType):
+        return code_digest(constant)
+    if isinstance(constant, frozenset):  # Its order differs from process to process.
+        return repr(sorted(map(_constant_text, constant)))
+    return repr(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def code_digest(code: CodeType) -> str:
+    """Leaves out file names and line numbers, so that running a cell again is not an edit."""
+    constants = [_constant_text(constant) for constant in code.co_consts]
+    parts = (code.co_code, code.co_names, code.co_varnames, code.co_argcount, constants)
+    return xxhash.xxh3_64_hexdigest(ascii(parts).encode())

@@ -1,0 +1,132 @@
+"""Evaluating a declaration and giving its results memory of their own."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from .._errors import out_of_memory
+from .._memory.backend import Array, Block, Layout, Owner
+from .._memory.heap import Span
+from .._memory.scratch import Scratch
+from .._memory.slabs import LARGEST_SMALL
+from .._units import format_size
+from . import values
+from .ledger import Member, nbytes_of
+from .reclaim import Ladder, Need
+from .storage import Storage
+
+
+class Placed(NamedTuple):
+    """Not yet in the ledger: if it is simply dropped, its memory goes back."""
+
+    members: list[Member]
+    arrays: list[Array]
+
+
+class Placement:
+    """One declaration's work on one device."""
+
+    def __init__(self, storage: Storage, ladder: Ladder, device: int) -> None:
+        self._storage = storage
+        self._ladder = ladder
+        self._backend = storage.backend
+        self._device = device
+        self._scratch: Scratch | None = None
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        with self._backend.using(self._device):
+            if self._backend.name == "cuda":
+                self._scratch = Scratch(self._backend, self._device, self._temporary, self._storage.retire_block)
+            try:
+                yield
+            finally:
+                if self._scratch is not None:
+                    with self._storage.transaction():
+                        self._scratch.close()
+
+    def evaluate(self, expression: Callable[[], list[Any]]) -> list[Any]:
+        if self._scratch is None:
+            return expression()
+        with self._backend.xp.cuda.using_allocator(self._scratch.malloc):
+            return expression()
+
+    def _temporary(self, size: int) -> Block:
+        need = Need(format_size(size), self._device, size, 0)
+        return self._ladder.retry(lambda: self._backend.create(size, self._device), need, self._retire_spares)
+
+    def _retire_spares(self) -> None:
+        if self._scratch is not None:
+            self._scratch.retire_spares()
+
+    def place(self, names: list[str], results: list[Any]) -> list[Placed]:
+        """Empties `results`: an array can be taken over where it lies only if nothing else refers to it."""
+        sources = [values.sources_of(name, results.pop(0), self._backend.xp) for name in names]
+        self._refuse_if_hopeless(names, [array.nbytes for group in sources for array in group.values()])
+        placed = []
+        for name, group in zip(names, sources, strict=True):
+            members, arrays = [], []
+            for key in list(group):
+                layout = values.layout_of(group[key])
+                span, owner = self._house(name, [group.pop(key)], layout)
+                member = Member(key, layout, span, None)
+                arrays.append(member.array(self._backend, owner))
+                member.checksum = self._backend.checksum(arrays[-1])  # This also waits until it is written.
+                members.append(member)
+            placed.append(Placed(members, arrays))
+        return placed
+
+    def _refuse_if_hopeless(self, names: list[str], sizes: list[int]) -> None:
+        capacity, heap = self._storage.settings.capacity, self._storage.heap
+        if capacity is None:
+            return
+        small = [size for size in sizes if size <= LARGEST_SMALL]
+        needed = sum(heap.block_size(size) for size in sizes if size > LARGEST_SMALL)
+        needed += heap.block_size(sum(small)) if small else 0
+        if needed > capacity:
+            raise out_of_memory(
+                f"{', '.join(names)} would take {format_size(needed)} in whole blocks, more than the capacity of "
+                f"{format_size(capacity)}. Make it smaller, or raise the limit: %config GPUWorkspace.capacity"
+            )
+
+    def _house(self, name: str, box: list[Array], layout: Layout) -> tuple[Span, Owner]:
+        """`box` holds the only reference that gpuws has to the source."""
+        nbytes = nbytes_of(layout)
+        size = self._storage.heap.block_size(nbytes)
+        what = f"{name} ({format_size(nbytes)})"
+        block = self._scratch.block_under(box[0]) if self._scratch and nbytes > LARGEST_SMALL else None
+        if self._scratch and block and (block.size == size or not self._has_room_for_copy(size)):
+            box.clear()
+            owner = self._scratch.claim(block)
+            if owner is None:
+                return self._take_over(block, nbytes, what)
+            box.append(self._backend.wrap(owner, block.address, self._device, layout))
+        span, owner = self._ladder.retry(
+            lambda: self._allocate(nbytes), Need(what, self._device, size, size), self._retire_spares
+        )
+        self._backend.write(self._backend.wrap(owner, span.address, self._device, layout), box.pop())
+        return span, owner
+
+    def _has_room_for_copy(self, size: int) -> bool:
+        return (self._backend.state(self._device).free_bytes or 0) > 2 * size
+
+    def _allocate(self, nbytes: int) -> tuple[Span, Owner]:
+        with self._storage.transaction():
+            placed = self._storage.heap.allocate(nbytes, self._device)
+            self._storage.tend()
+            return placed
+
+    def _take_over(self, block: Block, nbytes: int, what: str) -> tuple[Span, Owner]:
+        storage = self._storage
+        with storage.transaction():
+            span = storage.heap.span(block, 0, nbytes)
+            owner = storage.heap.own(span)
+            storage.tend()
+
+        def count() -> None:
+            with storage.transaction():
+                storage.heap.require_capacity(block.size)
+                storage.heap.count(block)
+
+        self._ladder.retry(count, Need(what, self._device, 0, block.size))
+        return span, owner

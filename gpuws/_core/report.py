@@ -1,0 +1,94 @@
+"""Snapshots as text."""
+
+from collections.abc import Sequence
+
+from .._units import format_list, format_moment, format_size, plural
+from .snapshot import ArrayInfo, DeviceInfo, Snapshot
+
+COLUMNS = ("name", "shape", "dtype", "size", "location", "notes")
+SIZE_COLUMN = COLUMNS.index("size")
+MOST_ROWS = 100
+EMPTY = "No arrays yet. Declare one: %gpu x = xp.zeros(1000)"
+_MOST_PARTS = 25
+
+
+def printable(text: str) -> str:
+    """A name must not be able to move a terminal's cursor or break a row."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shape_text(info: ArrayInfo) -> str:
+    return plural(len(info.members), "array") if info.members else str(info.shape)
+
+
+def notes(info: ArrayInfo) -> str:
+    found = ["kept"] if info.kept else []
+    if info.rescued:
+        found.append("rescued, possibly half-written")
+    if info.parked and info.location == "waiting":
+        found.append("parked")
+    if info.expires is not None:
+        found.append(f"until {format_moment(info.expires)}")
+    if info.location == "pending":
+        found.append("freed when earlier device work ends")
+    elif info.holders and info.name not in info.holders:
+        found.append(f"{'name gone, ' if info.dropped else ''}held by {format_list(info.holders, 3)}")
+    elif info.dropped:
+        found.append(f"name gone, still held: %gpu why {info.name}")
+    return "; ".join(found)
+
+
+def rows(snapshot: Snapshot) -> list[tuple[str, ...]]:
+    """A row for each array; past `MOST_ROWS`, for the largest."""
+    arrays: Sequence[ArrayInfo] = snapshot.arrays
+    if len(arrays) > MOST_ROWS:
+        arrays = sorted(arrays, key=lambda info: -info.nbytes)[:MOST_ROWS]
+    return [(a.name, shape_text(a), a.dtype, format_size(a.nbytes), a.location, notes(a)) for a in arrays]
+
+
+def aligned(table: Sequence[Sequence[str]], right: int | None = None) -> str:
+    cells = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(c.rjust(w) if i == right else c.ljust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def device_line(device: DeviceInfo, backend: str) -> str:
+    name = f"device {device.index} ({device.name})" if backend == "cuda" else device.name
+    if device.free_bytes is None:
+        return f"{name}: {format_size(device.total_bytes)}, free memory unavailable"
+    return f"{name}: {format_size(device.free_bytes)} free of {format_size(device.total_bytes)}"
+
+
+def summary(snapshot: Snapshot) -> list[str]:
+    totals = f"{snapshot.backend} backend: {plural(len(snapshot.arrays), 'array')}"
+    totals += f" (the {MOST_ROWS} largest are listed)" if len(snapshot.arrays) > MOST_ROWS else ""
+    totals += f", {format_size(snapshot.device_bytes)} in use"
+    totals += f" of a capacity of {format_size(snapshot.capacity)}" if snapshot.capacity else ""
+    totals += f", {format_size(snapshot.pending_bytes)} of it pending" if snapshot.pending_bytes else ""
+    totals += f", {format_size(snapshot.parked_bytes)} parked" if snapshot.parked_bytes else ""
+    fault = [f"The CUDA context is ruined ({snapshot.fatal_error}). Restart the kernel."]
+    devices = [device_line(device, snapshot.backend) for device in snapshot.devices]
+    return [totals, *devices, *(fault if snapshot.fatal_error else [])]
+
+
+def listing(snapshot: Snapshot) -> str:
+    table = aligned([COLUMNS, *rows(snapshot)], SIZE_COLUMN) if snapshot.arrays else EMPTY
+    return "\n".join([table, *summary(snapshot)])
+
+
+def account(device: DeviceInfo, backend: str) -> str:
+    variables = [part for part in device.parts if part.kind == "variable"]
+    folded = variables[_MOST_PARTS:]
+    table = []
+    for part in device.parts:
+        if folded and part is folded[0]:
+            table.append(("", format_size(sum(p.nbytes for p in folded)), f"{len(folded)} smaller variables"))
+        elif not any(part is other for other in folded):
+            table.append(("", format_size(part.nbytes), part.label))
+    if device.total_bytes is not None and device.free_bytes is not None:
+        table.append(("", format_size(device.total_bytes - device.free_bytes), "in use in all"))
+    return f"{device_line(device, backend)}\n{aligned(table, right=1)}"

@@ -1,0 +1,139 @@
+"""The settings: traitlets, each with an environment variable as its default."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import platformdirs
+from traitlets import TraitError, TraitType
+from traitlets.config import Configurable
+
+from .._errors import Error
+from .._keeper.rendezvous import default_runtime_dir
+from .._units import parse_size
+
+T = TypeVar("T")
+
+_SWITCH_WORDS = {"1": True, "true": True, "on": True, "yes": True}
+_SWITCH_WORDS |= {"0": False, "false": False, "off": False, "no": False}
+_LONGEST_LINGER = 365 * 86400
+_LONGEST_NAME = 1000
+
+
+class BadSetting(Error, TraitError):
+    """Being a `TraitError`, it makes traitlets put the old value back."""
+
+
+class Setting(TraitType[T, Any]):
+    """`read` turns a value or a variable's text into the setting, or raises if it is not `wanted`."""
+
+    allow_none = True
+
+    def __init__(
+        self, variable: str, read: Callable[[Any], T], wanted: str, fallback: Callable[[], T], help: str
+    ) -> None:
+        super().__init__(help=f"{help} The default comes from {variable}.", config=True)
+        self.variable = variable
+        self.info_text = wanted
+        self._read = read
+        self._fallback = fallback
+
+    def default(self, obj: Any = None) -> T:
+        text = os.environ.get(self.variable)
+        return self._checked(self.variable, text) if text else self._fallback()
+
+    def _validate(self, obj: Any, value: Any) -> T:
+        checked = self._checked(f"GPUWorkspace.{self.name}", value)
+        self._cross_validate(obj, checked)
+        return checked
+
+    def _checked(self, label: str, value: Any) -> T:
+        try:
+            return self._read(value)
+        except (KeyError, OverflowError, TypeError, ValueError):
+            raise BadSetting(f"{label} cannot be {value!r}. Set it to {self.info_text}.") from None
+
+
+def _backend(value: Any) -> str:
+    if str(value).lower() not in ("auto", "cuda", "host"):
+        raise ValueError
+    return str(value).lower()
+
+
+def _size(value: Any) -> int | None:
+    if value is None or str(value).lower() == "none":
+        return None
+    nbytes = parse_size(value) if isinstance(value, str) else int(value)
+    if nbytes <= 0 or isinstance(value, bool):
+        raise ValueError
+    return nbytes
+
+
+def _seconds(value: Any) -> float:
+    if math.isnan(seconds := float(value)) or not 0 <= seconds <= _LONGEST_LINGER:
+        raise ValueError
+    return seconds
+
+
+def _name(value: Any) -> str | None:
+    if value is not None and (not isinstance(value, str) or len(value) > _LONGEST_NAME):
+        raise ValueError
+    return value or None
+
+
+def _directory(value: Any) -> str:
+    if not os.fspath(value):
+        raise ValueError
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+
+
+def _switch(variable: str, help: str) -> Setting[bool]:
+    return Setting(variable, lambda v: _SWITCH_WORDS[str(v).lower()], "True or False", lambda: True, help)
+
+
+class WorkspaceSettings(Configurable):
+    backend = Setting(
+        "GPUWS_BACKEND",
+        _backend,
+        "auto, cuda or host",
+        lambda: "auto",
+        "Where arrays live. auto takes the host only when the driver, a device or CuPy is absent.",
+    )
+    capacity = Setting(
+        "GPUWS_CAPACITY",
+        _size,
+        "a size such as '512MiB', or None",
+        lambda: None,
+        "A cap on the workspace's device bytes.",
+    )
+    name = Setting(
+        "GPUWS_WORKSPACE",
+        _name,
+        f"text of at most {_LONGEST_NAME} characters, or None",
+        lambda: None,
+        "The name under which arrays wait after a restart. None finds them by kernel id or notebook path.",
+    )
+    linger = Setting(
+        "GPUWS_LINGER",
+        _seconds,
+        "a number of seconds, from 0 to a year",
+        lambda: 1800.0,
+        "How long arrays wait after a restart. 0 turns the keeper off.",
+    )
+    runtime_dir = Setting(
+        "GPUWS_RUNTIME_DIR", _directory, "a directory", default_runtime_dir, "Where the keeper's socket goes."
+    )
+    park_dir = Setting(
+        "GPUWS_PARK_DIR",
+        _directory,
+        "a directory",
+        lambda: platformdirs.user_cache_dir("gpuws"),
+        "Where the host backend parks arrays.",
+    )
+    release_history = _switch(
+        "GPUWS_RELEASE_HISTORY", "Let go of old outputs and tracebacks that keep a dropped array alive."
+    )
+    reclaim = _switch("GPUWS_RECLAIM", "Make room and retry when an allocation fails.")
+    auto_park = _switch("GPUWS_AUTO_PARK", "Let the making of room park arrays, as its last resort.")
+    shareable = _switch("GPUWS_SHAREABLE", "Use shareable blocks. Plain allocations can't be kept or parked.")
