@@ -1,0 +1,51 @@
+"""A persistent GPU workspace for IPython and Jupyter: `%load_ext gpuws`, then `%gpu help`."""
+
+import sys as _sys
+from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from . import _errors
+from ._core.workspace import GPUWorkspace, the_workspace
+from ._errors import Error, OutOfMemory
+from ._notebook import kernel as _kernel
+
+__all__ = [
+    "Error",
+    "GPUWorkspace",
+    "OutOfMemory",
+    "load_ipython_extension",
+    "unload_ipython_extension",
+    "workspace",
+    "xp",
+]
+
+if _TYPE_CHECKING:
+    xp: _ModuleType
+
+
+@_errors.public
+def workspace() -> GPUWorkspace:
+    """Return this process's workspace: the same one after any reload."""
+    ws = the_workspace()
+    _kernel.join(ws)
+    return ws
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "xp":  # CuPy or NumPy. Looked up on demand, because choosing initialises CUDA.
+        return _errors.public(lambda: workspace()._storage.backend.xp)()
+    raise AttributeError(f"module 'gpuws' has no attribute {name!r}")
+
+
+@_errors.public
+def load_ipython_extension(shell: _Any) -> None:
+    from ._notebook import extension  # A plain script should not pay for importing IPython.
+
+    extension.load(shell, _sys.modules[__name__])
+
+
+def unload_ipython_extension(shell: _Any) -> None:
+    from ._notebook import extension
+
+    extension.unload(shell)

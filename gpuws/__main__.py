@@ -1,0 +1,135 @@
+"""The command line: see and free the memory that waits with the keeper."""
+
+import argparse
+import json
+import logging
+import sys
+from typing import Any
+
+from ._core import doctor, records, report
+from ._core.settings import WorkspaceSettings
+from ._core.snapshot import describe
+from ._core.storage import Storage
+from ._errors import Error, suggestion
+from ._keeper import client
+from ._keeper.client import HeldWorkspace
+from ._keeper.protocol import Message
+from ._keeper.rendezvous import Unavailable
+from ._memory.backend import wait_until
+from ._units import format_list, format_moment, format_size
+
+_KERNEL_PATIENCE_SECONDS = 3.0
+
+
+def _survey(settings: WorkspaceSettings) -> list[HeldWorkspace]:
+    held = client.survey(settings.runtime_dir)[1] if sys.platform == "linux" else []
+    return [workspace for workspace in held if workspace.arrays]
+
+
+def _array_facts(workspace: HeldWorkspace, record: Message) -> dict[str, Any]:
+    blocks = {block_id: records.block_from(workspace.blocks[block_id]) for block_id in record["blocks"]}
+    facts = {key: record[key] for key in ("name", "nbytes", "kept", "rescued", "waiting", "expires")}
+    try:
+        info = describe(records.from_record(record, blocks))
+        facts |= {"shape": list(info.shape), "dtype": info.dtype}
+    except records.Unreadable:
+        facts |= {"shape": None, "dtype": None}
+    cards = sorted({block.card for block in blocks.values()})
+    return facts | {"parked": all(block.parked for block in blocks.values()), "cards": cards}
+
+
+def _workspace_facts(workspace: HeldWorkspace) -> dict[str, Any]:
+    return {
+        "name": workspace.name,
+        "pid": workspace.pid,
+        "device_bytes": sum(block["size"] for block in workspace.blocks.values() if not block["parked"]),
+        "parked_bytes": sum(block["size"] for block in workspace.blocks.values() if block["parked"]),
+        "arrays": [_array_facts(workspace, record) for record in workspace.arrays],
+    }
+
+
+def _row(array: dict[str, Any]) -> tuple[str, ...]:
+    notes = ["waiting" if array["waiting"] else "in use"]
+    notes += [word for word in ("kept", "rescued", "parked") if array[word]]
+    notes += [f"until {format_moment(array['expires'])}"] if array["expires"] else []
+    shape = "?" if array["shape"] is None else str(tuple(array["shape"]))
+    return "", array["name"], shape, array["dtype"] or "?", format_size(array["nbytes"]), ", ".join(notes)
+
+
+def _ls(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
+    workspaces = [_workspace_facts(workspace) for workspace in _survey(settings)]
+    if arguments.json:
+        print(json.dumps({"workspaces": workspaces}, indent=2))
+    elif not workspaces:
+        print("The keeper holds nothing.")
+    for facts in [] if arguments.json else workspaces:
+        user = "no process has it open" if facts["pid"] is None else f"open in process {facts['pid']}"
+        print(f"{report.printable(facts['name'])}: {format_size(facts['device_bytes'])}, {user}")
+        print(report.aligned([_row(array) for array in facts["arrays"]], right=4))
+
+
+def _chosen(workspaces: list[HeldWorkspace], arguments: argparse.Namespace) -> dict[str, list[str]]:
+    """The waiting arrays that the arguments name, for each workspace."""
+    if arguments.all == bool(arguments.workspace):
+        raise Error("Say what to free: gpuws free WORKSPACE [NAME ...], or gpuws free --all.")
+    waiting = {w.name: [array["name"] for array in w.arrays if array["waiting"]] for w in workspaces}
+    if arguments.all:
+        return {name: arrays for name, arrays in waiting.items() if arrays}
+    workspace = next((w for w in workspaces if w.name == arguments.workspace), None)
+    if workspace is None:
+        hint = suggestion(arguments.workspace, waiting)
+        raise Error(f"The keeper has no workspace {arguments.workspace}.{hint} gpuws ls lists them.")
+    present = [array["name"] for array in workspace.arrays]
+    for name in arguments.names:
+        if name not in present:
+            raise Error(f"{workspace.name} has no array {name}.{suggestion(name, present)} gpuws ls lists them.")
+    in_use = [name for name in arguments.names or present if name not in waiting[workspace.name]]
+    if in_use and (arguments.names or not waiting[workspace.name]):
+        raise Error(f"Process {workspace.pid} is using {format_list(in_use)}. Use %gpu free there.")
+    return {workspace.name: arguments.names or waiting[workspace.name]}
+
+
+def _free(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
+    chosen = _chosen(_survey(settings), arguments)
+    for workspace, names in chosen.items():
+        client.ask_once(settings.runtime_dir, {"op": "free", "workspace": workspace, "names": names})
+
+    def left() -> list[str]:
+        return [a["name"] for w in _survey(settings) for a in w.arrays if a["name"] in chosen.get(w.name, ())]
+
+    if not wait_until(lambda: not left(), _KERNEL_PATIENCE_SECONDS):
+        raise Error(f"The kernel that has {format_list(left())} open has not let go yet. Try %gpu free there.")
+    for workspace, names in chosen.items():
+        print(report.printable(f"Freed {format_list(names)} in {workspace}."))
+    if not chosen:
+        print("Nothing is waiting.")
+
+
+def _doctor(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
+    logging.getLogger("gpuws").disabled = True  # The report says it all.
+    print(doctor.diagnose(Storage(settings)))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="gpuws", description=__doc__)
+    parser.set_defaults(run=_ls, json=False)
+    commands = parser.add_subparsers()
+    ls = commands.add_parser("ls", help="list what the keeper holds")
+    ls.add_argument("--json", action="store_true", help="print JSON")
+    free = commands.add_parser("free", help="free waiting arrays")
+    free.add_argument("workspace", nargs="?", help="a workspace's name, as ls shows it")
+    free.add_argument("names", nargs="*", help="the arrays to free (by default all that are waiting there)")
+    free.add_argument("--all", action="store_true", help="free the waiting arrays of every workspace")
+    free.set_defaults(run=_free)
+    commands.add_parser("doctor", help="check the set-up").set_defaults(run=_doctor)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(WorkspaceSettings(), arguments)
+    except (Error, Unavailable) as error:
+        print(f"gpuws: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,55 @@
+"""Tab completion of subcommands, flags and names."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
+
+from .._core.workspace import GPUWorkspace
+from .._memory import foreign
+from .history import visible_variables
+from .magics import CELL_SUBCOMMANDS, SUBCOMMANDS
+from .parsing import DECLARATION_FLAGS
+
+_MAGIC = re.compile(r"\s*(%%?)gpu\s+([^=]*)")
+
+
+def _choices(shell: Any, ws: GPUWorkspace, is_cell: bool, words: list[str]) -> list[str]:
+    entries = list(ws._storage.ledger.entries())
+    names = [entry.name for entry in entries if entry.fate is None]
+    if is_cell:
+        return [*DECLARATION_FLAGS, *names] if words else list(CELL_SUBCOMMANDS)
+    if not words:
+        return [*SUBCOMMANDS, *DECLARATION_FLAGS, *names]
+    usage = SUBCOMMANDS.get(words[0])
+    if usage is None:
+        return [*DECLARATION_FLAGS, *names]
+    if usage.most == 0:
+        return []
+    if words[0] == "restore":
+        return [entry.name for entry in entries if entry.waiting and entry.fate is None]
+    if words[0] in ("keep", "why"):
+        names += [name for name, value in visible_variables(shell).items() if foreign.family_of(type(value))]
+    if words[0] == "why":
+        names += [entry.name for entry in entries]
+    return [*names, "--all"] if usage.takes_all else names
+
+
+def make_matcher(shell: Any, ws: GPUWorkspace) -> Callable[[CompletionContext], Any]:
+    def matcher(context: CompletionContext) -> Any:
+        magic = _MAGIC.fullmatch(context.text_until_cursor)
+        if magic is None:  # After the `=`, IPython completes Python.
+            return {"completions": [], "suppress": False}
+        *words, fragment = re.split(r"[\s,]+", magic[2])
+        choices = dict.fromkeys(_choices(shell, ws, magic[1] == "%%", words))
+        # IPython replaces only its own token, which may be shorter than the word.
+        cut = max(len(fragment) - len(context.token), 0)
+        completions = [
+            SimpleCompletion(choice[cut:], type="param" if choice.startswith("-") else "keyword")
+            for choice in choices
+            if choice.startswith(fragment) and choice not in words
+        ]
+        return {"completions": completions, "suppress": True}
+
+    return context_matcher(identifier="gpuws")(matcher)  # type: ignore[no-any-return]

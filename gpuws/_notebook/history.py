@@ -1,0 +1,185 @@
+"""IPython's hidden references: old outputs, the last traceback, and the namespaces of `%run`."""
+
+import ctypes
+import functools
+import gc
+import re
+import sys
+from collections.abc import Callable, Iterator
+from inspect import CO_OPTIMIZED
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+from .._core.search import instance_dict
+from .._process import identity
+
+PLACEHOLDER = "<an array that gpuws has released>"
+
+_RECENT = ("_", "__", "___")
+_HISTORY_NAME = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out")
+_TRACEBACK = "the last traceback"
+_REPLACE_TRACEBACK = 'raise RuntimeError("a newer error replaces the traceback")'
+
+
+class Slot(NamedTuple):
+    """One hidden reference, and the gentlest way to let go of it."""
+
+    label: str
+    line: str  # What the user could type instead.
+    value: Any
+    release: Callable[[], None]
+    shared: bool = False  # A closure's cell: a function that is still in use may need it.
+
+
+def is_history_name(name: str) -> bool:
+    return name[:1] in "_IO" and _HISTORY_NAME.fullmatch(name) is not None
+
+
+def visible_variables(shell: Any) -> dict[str, Any]:
+    """The user's variables. `_` is one of them only if the user assigned it."""
+    variables: dict[str, Any] = shell.user_ns.copy()
+    hidden = shell.user_ns_hidden
+    for name in [name for name in variables if not isinstance(name, str) or name[:1] in "_IOgeq"]:
+        value = variables[name]
+        own = name in _RECENT and value is not hidden.get(name) and value is not getattr(shell.displayhook, name)
+        if not isinstance(name, str) or (not own and (is_history_name(name) or value is hidden.get(name, hidden))):
+            del variables[name]
+    return variables
+
+
+def machinery(shell: Any) -> list[object]:
+    """Everything through which a search could wander into the hidden references."""
+    parts = [shell, shell.user_ns, shell.user_ns_hidden, shell.displayhook, shell.last_execution_result]
+    parts += [shell.history_manager, shell.history_manager.output_hist, shell.InteractiveTB, shell.Completer]
+    return [*parts, getattr(shell, "kernel", None), *_run_namespaces(shell)]
+
+
+def slots(shell: Any) -> list[Slot]:
+    return [*_output_slots(shell), *_traceback_slots(shell), *_run_slots(shell)]
+
+
+def _replace(mapping: Any, key: object, value: object) -> None:
+    if mapping.get(key, mapping) is value:
+        mapping[key] = PLACEHOLDER
+
+
+def _output_slots(shell: Any) -> Iterator[Slot]:
+    """An output is replaced by one placeholder everywhere: IPython stops updating `_` if they disagree."""
+    outputs, hidden, hook = shell.history_manager.output_hist, shell.user_ns_hidden, vars(shell.displayhook)
+    places = [(outputs, number, f"Out[{number}]") for number in list(outputs)]
+    names = [n for n in list(hidden) if is_history_name(n) and (n in _RECENT or n[1:].isdigit())]
+    places += [(hidden, name, name) for name in names] + [(hook, name, name) for name in _RECENT]
+    for name in names:
+        if name not in _RECENT or shell.user_ns.get(name) is hidden.get(name):
+            places.append((shell.user_ns, name, name))
+    if shell.last_execution_result is not None:
+        places.append((vars(shell.last_execution_result), "result", "_"))
+    by_value: dict[int, tuple[str, object, list[tuple[Any, object]]]] = {}
+    for mapping, key, label in places:
+        if (value := mapping.get(key)) is not None and type(value) is not str:
+            by_value.setdefault(identity(value), (label, value, []))[2].append((mapping, key))
+
+    def release(value: object, homes: list[tuple[Any, object]]) -> None:
+        for mapping, key in homes:
+            _replace(mapping, key, value)
+
+    for label, value, homes in by_value.values():
+        yield Slot(label, "%reset -f out", value, functools.partial(release, value, homes))
+
+
+def _run_namespaces(shell: Any) -> list[dict[str, Any]]:
+    return [vars(module) for module in shell._main_mod_cache.values()]
+
+
+def _run_slots(shell: Any) -> Iterator[Slot]:
+    for namespace in _run_namespaces(shell):
+        for name, value in list(namespace.items()):
+            if not name.startswith("__"):
+                line = "get_ipython().clear_main_mod_cache()"
+                yield Slot(
+                    f"{name} of a script run with %run",
+                    line,
+                    value,
+                    functools.partial(namespace.pop, name, None),
+                )
+
+
+def _exceptions(shell: Any) -> list[BaseException]:
+    result = shell.last_execution_result
+    queue = [
+        getattr(sys, "last_value", None),
+        getattr(sys, "last_exc", None),
+        shell.InteractiveTB.__dict__.get("tb"),
+    ]
+    queue += [result.error_in_exec, result.error_before_exec] if result is not None else []
+    found: dict[int, BaseException] = {}
+    while queue:
+        error = queue.pop()
+        if isinstance(error, BaseException) and identity(error) not in found:
+            found[identity(error)] = error
+            queue += [error.__cause__, error.__context__]
+            queue += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return list(found.values())
+
+
+def _finished_frames(shell: Any, errors: list[BaseException]) -> list[FrameType]:
+    starts = [getattr(sys, "last_traceback", None), shell.InteractiveTB.__dict__.get("tb")]
+    starts += [error.__traceback__ for error in errors]
+    frames: list[FrameType | None] = []
+    for link in starts:
+        while isinstance(link, TracebackType):
+            frames.append(link.tb_frame)
+            link = link.tb_next
+    debugger = vars(shell.InteractiveTB).get("pdb")  # %debug keeps the frames that it last showed.
+    for name in ("curframe", "botframe", "returnframe", "stopframe", "initial_frame", "enterframe"):
+        frames.append(getattr(debugger, name, None))
+    frames += [frame for frame, _ in getattr(debugger, "stack", None) or ()]
+    finished: dict[int, FrameType] = {}
+    for frame in frames:
+        # A frame shows its code to the collector only once it has ended. A live one must not be touched.
+        while isinstance(frame, FrameType) and identity(frame) not in finished:
+            if not any(referent is frame.f_code for referent in gc.get_referents(frame)):
+                break
+            finished[identity(frame)] = frame
+            frame = frame.f_back
+    return list(finished.values())
+
+
+def _overwrite_local(frame: FrameType, name: str, value: object) -> None:
+    # Clearing the whole frame would ruin %debug, and frees nothing on Python 3.11.
+    _replace(frame.f_locals, name, value)
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _traceback_slots(shell: Any) -> Iterator[Slot]:
+    def slot(value: object, release: Callable[..., None], *arguments: object, shared: bool = False) -> Slot:
+        return Slot(_TRACEBACK, _REPLACE_TRACEBACK, value, functools.partial(release, *arguments), shared)
+
+    errors = _exceptions(shell)
+    for error in errors:
+        yield slot(error.args, setattr, error, "args", (PLACEHOLDER,))
+        if isinstance(error, AttributeError):
+            yield slot(error.obj, setattr, error, "obj", None)
+        attributes = instance_dict(error) or {}
+        yield from (slot(value, _replace, attributes, name, value) for name, value in list(attributes.items()))
+    for frame in _finished_frames(shell, errors):
+        code, variables = frame.f_code, frame.f_locals
+        if variables is shell.user_ns or variables is getattr(
+            sys.modules.get(frame.f_globals.get("__name__", "")), "__dict__", None
+        ):
+            continue
+        for name, value in list(variables.items()):
+            if isinstance(value, BaseException | FrameType | TracebackType):
+                continue  # These lead to the frames that are handled here, one local at a time.
+            if code.co_flags & CO_OPTIMIZED:
+                yield slot(
+                    value,
+                    _overwrite_local,
+                    frame,
+                    name,
+                    value,
+                    shared=name in code.co_cellvars + code.co_freevars,
+                )
+            else:
+                yield slot(value, _replace, variables, name, value)

@@ -1,0 +1,252 @@
+"""`%gpu` and `%%gpu`: parse the line, call the workspace, and say what happened."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from IPython.core.magic import no_var_expand
+from IPython.display import display
+
+from .._core import doctor, recipe, report
+from .._core.declarer import Outcome
+from .._core.recipe import Recipe
+from .._core.reuse import Declaration
+from .._core.snapshot import describe
+from .._core.workspace import GPUWorkspace
+from .._errors import Error, hide_own_frames, suggestion
+from .._units import format_list, format_size
+from . import callers, parsing, tables
+from .parsing import Flags
+
+HELP = """\
+Declare arrays that survive re-runs, reloads and crashes. `xp` is CuPy, or NumPy without a GPU.
+
+  %gpu x = EXPR             evaluate once; running it again reuses x unless what it reads has changed
+  %gpu q, r = EXPR          unpack several arrays; a dict of arrays takes one name
+  %%gpu build a b           declare by a cell that assigns a and b; its other variables are dropped
+      --keep                outlive the variable, and a restart
+      --fresh               evaluate again in any case
+      --device N            on that device
+
+  %gpu, %gpu ls             list the arrays
+  %gpu panel                a live view
+  %gpu why [x]              what holds x, and the line that lets it go; or what fills the device
+  %gpu free x ... | --all   take out of the workspace, and delete the variable
+  %gpu keep x ...           mark as kept; an ordinary array is copied in
+  %gpu unkeep x ...         clear the mark
+  %gpu restore [x ...]      bind the arrays that are waiting from before a restart
+  %gpu park x ... | --all   move off the device, at the same address
+  %gpu unpark x ... | --all move back
+  %gpu trim                 give back every cache
+  %gpu doctor               check the set-up
+  %gpu help                 this text
+
+%config GPUWorkspace lists the settings."""
+
+
+class Usage(NamedTuple):
+    fewest: int
+    most: int | None
+    takes_all: bool = False
+
+
+SUBCOMMANDS = {
+    "ls": Usage(0, 0),
+    "panel": Usage(0, 0),
+    "why": Usage(0, 1),
+    "free": Usage(1, None, takes_all=True),
+    "keep": Usage(1, None),
+    "unkeep": Usage(1, None),
+    "restore": Usage(0, None),
+    "park": Usage(1, None, takes_all=True),
+    "unpark": Usage(1, None, takes_all=True),
+    "trim": Usage(0, 0),
+    "doctor": Usage(0, 0),
+    "help": Usage(0, 0),
+}
+CELL_SUBCOMMANDS = ("build",)
+_MOST_LINES = 20
+
+
+def _status_line(outcome: Outcome) -> str:
+    info = describe(outcome.entry)
+    kind = report.shape_text(info) if info.members else f"{info.shape} {info.dtype}"
+    return f"{report.printable(info.name)}  {kind}  {format_size(info.nbytes)}  {outcome.status}"
+
+
+class GPUMagics:
+    def __init__(self, shell: Any, ws: GPUWorkspace, package: ModuleType, show_panel: Callable[[], None]) -> None:
+        self._shell = shell
+        self._ws = ws
+        self._package = package
+        self._show_panel = show_panel
+
+    def as_function(self) -> Callable[[str, str | None], None]:
+        def gpu(line: str, cell: str | None = None) -> None:
+            try:
+                self._line(line) if cell is None else self._cell(line, cell)
+            except BaseException as error:
+                hide_own_frames(error)
+                if isinstance(error, Error):  # The message is all that there is to see.
+                    text = f"gpuws.{'OutOfMemory' if isinstance(error, MemoryError) else 'Error'}: {error}"
+                    vars(error)["_render_traceback_"] = functools.partial(list, [text])
+                raise
+
+        gpu.__doc__ = HELP
+        return no_var_expand(gpu)
+
+    def _line(self, line: str) -> None:
+        line, quiet = parsing.strip_ending(line)
+        command, *words = parsing.words_of(line) or ["ls"]
+        if command in ("-h", "--help"):
+            command = "help"
+        if command in SUBCOMMANDS and "=" not in line:
+            self._run(command, words)
+            return
+        flags, rest = parsing.take_flags(line)
+        command = next(iter(parsing.words_of(rest)), "")
+        if (
+            command in SUBCOMMANDS
+            and not parsing.is_assignment(rest)
+            and not rest[len(command) :].lstrip().startswith("=")
+        ):
+            raise Error(f"%gpu {command} takes neither a declaration nor its flags. %gpu help shows the usage.")
+        if command in CELL_SUBCOMMANDS and "=" not in rest:
+            raise Error(f"{command} is a cell magic. Make %%gpu {command} the first line of a cell.")
+        if rest == line and "=" not in rest:
+            hint = suggestion(command, SUBCOMMANDS) or " To declare an array, write %gpu NAME = EXPRESSION."
+            raise Error(f"Unknown subcommand {command}.{hint} %gpu help lists them.")
+        self._declare(recipe.from_assignment(rest), flags, quiet)
+
+    def _cell(self, line: str, body: str) -> None:
+        line, quiet = parsing.strip_ending(line)
+        command, _, rest = line.replace("\t", " ").partition(" ")
+        if command not in CELL_SUBCOMMANDS:
+            hint = suggestion(command, CELL_SUBCOMMANDS)
+            raise Error(f"Unknown cell subcommand {command or '(none)'}.{hint} Write: %%gpu build NAME ...")
+        flags, names = parsing.parse_build_line(rest)
+        self._declare(recipe.from_body(names, self._shell.transform_cell(body)), flags, quiet)
+
+    def _declare(self, source: Recipe, flags: Flags, quiet: bool) -> None:
+        namespace = self._shell.user_ns
+        frames = list(callers.notebook_frames(namespace))
+        if frames and callers.is_function(frames[0]):
+            raise Error(
+                f"%gpu cannot bind a name inside a function or class. Declare it at the top level, or write: "
+                f"{source.names[0]} = gpuws.workspace().declare({source.names[0]!r}, lambda: ...)"
+            )
+        in_loop = any(map(callers.is_in_loop, frames))
+        defaults = {"xp": self._ws._storage.backend.xp, "gpuws": self._package}
+        declaration = Declaration(
+            source.names,
+            source.text,
+            "__main__",
+            lambda survey: source.survey(survey, namespace, defaults),
+            lambda: source.evaluate(namespace, defaults),
+            *flags,
+            namespace,
+            in_loop,
+        )
+        outcomes = self._ws._declarer.declare(declaration)
+        if not quiet:
+            print("\n".join(map(_status_line, outcomes)))
+
+    def _run(self, command: str, words: list[str]) -> None:
+        usage = SUBCOMMANDS[command]
+        known = ("--all",) if usage.takes_all else ()
+        for word in words:
+            if word.startswith("-") and word not in known:
+                raise parsing.unknown_flag(word, known)
+        if "--all" in words and len(words) > 1:
+            raise Error(f"Give %gpu {command} either names or --all, not both.")
+        if len(words) < usage.fewest:
+            raise Error(f"Say what to {command}: %gpu {command} NAME ...{', or --all' if known else ''}")
+        if usage.most is not None and len(words) > usage.most:
+            limit = "one name at most" if usage.most else "no arguments"
+            raise Error(f"%gpu {command} takes {limit}. %gpu help shows the usage.")
+        if "--all" in words:
+            self._ws._catch_up()
+            words = list(self._ws._storage.ledger.current)
+        getattr(self, f"_{command}")(*words)
+
+    def _help(self) -> None:
+        print(HELP)
+
+    def _doctor(self) -> None:
+        print(doctor.diagnose(self._ws._storage))
+
+    def _ls(self) -> None:
+        display(tables.as_bundle(self._ws.snapshot()), raw=True)
+
+    def _panel(self) -> None:
+        self._show_panel()
+
+    def _why(self, name: str | None = None) -> None:
+        print(self._ws.why(name))
+
+    def _trim(self) -> None:
+        print(f"gave back {format_size(self._ws.trim())}")
+
+    def _free(self, *names: str) -> None:
+        entries = self._ws._free(names, unbind=True)
+        held = [entry for entry in entries if entry.nbytes()]
+        gone = [report.printable(entry.name) for entry in entries if not entry.nbytes()]
+        if gone or not held:
+            print(f"freed {format_list(gone, 10) or 'nothing'}")
+        for explanation in self._ws._overview.explain(held[:_MOST_LINES]):
+            print(explanation)
+        if len(held) > _MOST_LINES:
+            print(f"{len(held) - _MOST_LINES} more are still held. %gpu ls lists them.")
+
+    def _keep(self, *names: str) -> None:
+        namespace, ws = self._shell.user_ns, self._ws
+        ws._catch_up()
+        declared = ws._storage.ledger.current
+        ordinary = [
+            name
+            for name in dict.fromkeys(names)
+            if name in namespace and not (name in declared and declared[name].is_value(namespace[name]))
+        ]
+        marked = [name for name in names if name not in ordinary]
+        with ws._storage.transaction():  # Nothing changes if any name or value is refused.
+            ws._entries(marked)
+        for outcome in ws._declarer.keep_variables(ordinary, namespace):
+            print(_status_line(outcome))
+        if marked:
+            ws.keep(*marked)
+            print(f"kept {format_list(marked, 10)}")
+
+    def _unkeep(self, *names: str) -> None:
+        self._ws.unkeep(*names)
+        gone = [name for name in names if name not in self._ws]
+        if still := [name for name in names if name not in gone]:
+            print(f"no longer kept: {format_list(still, 10)}")
+        if gone:
+            print(f"dropped {format_list(gone, 10)}, which had no variable")
+
+    def _restore(self, *names: str) -> None:
+        restored = self._ws.restore(*names)
+        current = self._ws._storage.ledger.current
+        for name in list(restored)[:_MOST_LINES]:
+            status = "reattached (rescued, possibly half-written)" if current[name].rescued else "reattached"
+            print(_status_line(Outcome(current[name], None, status)))
+        if len(restored) > _MOST_LINES:
+            print(f"and {len(restored) - _MOST_LINES} more")
+        skipped = [] if names else [name for name, entry in list(current.items()) if entry.waiting]
+        if skipped:
+            print(f"still waiting, as the name is in use: {format_list(skipped)}. %gpu restore NAME overwrites it.")
+        elif not restored:
+            print("nothing is waiting")
+
+    def _park(self, *names: str) -> None:
+        self._tell_of_move("parked", self._ws.park(*names), names)
+
+    def _unpark(self, *names: str) -> None:
+        self._tell_of_move("unparked", self._ws.unpark(*names), names)
+
+    def _tell_of_move(self, verb: str, moved: list[str], asked: tuple[str, ...]) -> None:
+        wanted = set(asked)
+        along = [name for name in moved if name not in wanted]
+        own = format_list([name for name in moved if name in wanted], 10) or "nothing"
+        print(f"{verb} {own}" + (f"; also {format_list(along)}, on the same slab" if along else ""))

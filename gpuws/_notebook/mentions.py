@@ -1,0 +1,22 @@
+"""The names in a cell's text. Only a guess is needed, so the cell does not have to parse."""
+
+import re
+
+_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+_NOT_A_USE = re.compile(
+    r"""  ^[ \t]*%gpu[ \t]+(?:free|keep|park|restore|unkeep|unpark|why)\b(?![ \t]*[=,])[^\n]*
+        | (?:^|;)[ \t]*(?:del|%xdel)[ \t][^\n;]*
+        | (?P<formatted>\b[rR]?[fF][rR]?(?:"[^"\n]*"|'[^'\n]*'))
+        | "[^"\n]*" | '[^'\n]*' | \#[^\n]*
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+
+
+def mentioned_names(source: str) -> set[str]:
+    return set(_NAME.findall(source))
+
+
+def used_names(source: str) -> set[str]:
+    """Leaves out comments, strings, and lines that only manage or delete an array."""
+    return mentioned_names(_NOT_A_USE.sub(lambda match: match["formatted"] or " ", source))

@@ -1,0 +1,165 @@
+"""The workspace's front end in IPython: the cell hooks, and what the core asks about the shell."""
+
+import re
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from .._core.frontend import Frontend
+from .._core.holders import new_search
+from .._core.search import Root
+from .._core.workspace import GPUWorkspace
+from .._process import identity
+from .._units import format_list, format_moment, format_size
+from . import history
+from .callers import notebook_frames
+from .mentions import mentioned_names, used_names
+from .sweeper import Sweeper
+
+_OWN_THREAD_PACKAGES = re.compile(r"(ipykernel|IPython|zmq|debugpy|_?pydevd?\w*|prompt_toolkit)(\.|$)")
+
+
+class Notebook(Frontend):
+    def __init__(self, shell: Any, ws: GPUWorkspace) -> None:
+        self.namespace = shell.user_ns
+        self.after_cell: list[Callable[[], None]] = []  # For live displays.
+        self._shell = shell
+        self._ws = ws
+        self._storage = ws._storage
+        self._sweeper = Sweeper(ws._storage, shell.user_ns, self._release)
+        self._unsaid: deque[str] = deque()
+        self._cell_thread: int | None = threading.get_ident()  # The extension is loaded by a running cell.
+        self._depth = 1  # Magics such as %%capture run a cell within a cell.
+        self._mentioned: set[str] = set()
+        self.cell = len(shell.history_manager.input_hist_raw) - 1
+
+    @property
+    def is_busy(self) -> bool:
+        return self._depth > 0
+
+    def open(self) -> None:
+        self._storage.frontend = self
+        self._shell.events.register("pre_run_cell", self._before_cell)
+        self._shell.events.register("post_run_cell", self._after_cell)
+        self._ws.observe(self._history_setting_changed, "release_history")
+        self._ws._ladder.watch_cupy()
+        self._storage.refresh()
+        self._tell_of_waiting()
+
+    def close(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
+        self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._ws.unobserve(self._history_setting_changed, "release_history")
+        self._ws._ladder.hook.set_enabled(False)
+        self._sweeper.close()
+        self._storage.frontend = Frontend()
+
+    def _history_setting_changed(self, change: Any) -> None:
+        self._sweeper.reconsider()
+
+    def _tell_of_waiting(self) -> None:
+        waiting = [entry for entry in self._storage.ledger.entries() if entry.waiting and entry.fate is None]
+        if not waiting:
+            return
+        names = format_list([f"{entry.name} (rescued)" if entry.rescued else entry.name for entry in waiting])
+        deadlines = [entry.expires for entry in waiting if entry.expires is not None]
+        until = f"until {format_moment(min(deadlines))}" if deadlines else "for as long as this kernel runs"
+        until += " (kept ones for longer)" if deadlines and len(deadlines) < len(waiting) else ""
+        self.say(
+            f"{names}: {format_size(sum(entry.nbytes() for entry in waiting))} waiting {until}. "
+            "Run the declarations again or %gpu restore; %gpu free --all gives it up."
+        )
+
+    def _before_cell(self, info: Any) -> None:
+        self._cell_thread = threading.get_ident()
+        if not self._depth:  # The execution count is raised at different moments in IPython 8 and 9.
+            self.cell = len(self._shell.history_manager.input_hist_raw)
+        self._depth += 1
+        self._guarded(self._prepare, info.raw_cell or "")
+
+    def _prepare(self, source: str) -> None:
+        storage = self._storage
+        self._mentioned = mentioned_names(source)
+        self._ws._ladder.watch_cupy()
+        if storage.heap.blocks and self._mentioned:
+            self._ws._parking.about_to_use(used_names(source), self._shell.user_ns)
+
+    def _after_cell(self, result: Any) -> None:
+        self._guarded(self._tidy)
+        for refresh in list(self.after_cell):
+            self._guarded(refresh)
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth:
+            self._cell_thread = None
+
+    def _tidy(self) -> None:
+        storage = self._storage
+        self._cell_thread = threading.get_ident()
+        while self._unsaid:
+            self.say(self._unsaid.popleft())
+        if storage.started and (error := storage.started.fatal_error()):
+            self._tell_of_fault(error)
+        self._sweeper.sweep(thorough=True, mentioned=self._mentioned)
+        storage.settle()
+
+    def _tell_of_fault(self, error: str) -> None:
+        storage = self._storage
+        if storage.told_of_fault:
+            return
+        storage.told_of_fault = True
+        names = storage.link.safe_names()
+        fate = f"{format_list(names)} will be waiting, possibly half-written" if names else "no array will be waiting"
+        self.say(f"a fatal CUDA error ({error}) has ruined this kernel's GPU context. Restart the kernel: {fate}.")
+
+    def _guarded(self, hook: Callable[..., None], *arguments: object) -> None:
+        try:
+            hook(*arguments)
+        except Exception as error:  # A hook must not fail the user's cell.
+            self._storage.say_once(f"a cell hook failed ({type(error).__name__}: {error}). Please report this.")
+
+    def say(self, text: str) -> None:
+        # Output from another thread would land under whichever cell happens to be current.
+        if threading.get_ident() == self._cell_thread:
+            print(f"gpuws: {text}")
+        else:
+            self._unsaid.append(text)
+
+    def variables(self) -> dict[str, Any]:
+        return history.visible_variables(self._shell)
+
+    def machinery(self) -> list[object]:
+        return [*history.machinery(self._shell), self._ws, self._storage, self._storage.ledger, self]
+
+    def hidden_roots(self) -> list[Root]:
+        return [Root(slot.label, slot.value, release=slot.line) for slot in history.slots(self._shell)]
+
+    def sweep(self) -> None:
+        self._sweeper.sweep(thorough=True)
+
+    def tick(self) -> None:
+        if self.is_busy and self._storage.heap.blocks:
+            self._sweeper.sweep(thorough=False)
+
+    def release_hidden(self, wanted: Callable[[Any], bool]) -> int:
+        return self._release(wanted, shared_too=True)
+
+    def _release(self, wanted: Callable[[Any], bool], shared_too: bool) -> int:
+        slots = [slot for slot in history.slots(self._shell) if shared_too or not slot.shared]
+        roots = [Root(str(index), slot.value) for index, slot in enumerate(slots)]
+        arrays: set[int] = set()
+        # A search follows only the shortest ways to an object, so a longer one shows in the next round.
+        while chains := new_search(self, lambda array: wanted(array) or None).run(roots):
+            arrays.update(identity(chain.array) for chain in chains)
+            found = {chain.root.label for chain in chains}
+            for label in found:
+                slots[int(label)].release()
+            roots = [root for root in roots if root.label not in found]
+        return len(arrays)
+
+    def owns_thread(self, thread: threading.Thread) -> bool:
+        if any(notebook_frames(self._shell.user_ns, thread)):  # A subshell, or the one that runs cells.
+            return False
+        target = getattr(thread, "_target", None)
+        modules = (type(thread).__module__, getattr(target, "__module__", None) or "")
+        return any(map(_OWN_THREAD_PACKAGES.match, modules)) or bool(getattr(thread, "is_pydev_daemon_thread", False))

@@ -1,0 +1,72 @@
+import contextlib
+import fcntl
+import os
+import tempfile
+
+import pytest
+from harness import BACKEND, PRELUDE, Lab, Meter
+
+_RESET = """
+%gpu free --all
+for _name, _trait in gpuws.workspace().traits(config=True).items():
+    setattr(gpuws.workspace(), _name, _trait.default())
+sys.last_traceback = sys.last_value = sys.last_exc = get_ipython().InteractiveTB.tb = None
+%reset -f
+"""
+
+
+def pytest_report_header():
+    return f"gpuws backend: {BACKEND}"
+
+
+def pytest_collection_modifyitems(items):
+    # The counting tests go first, while no worker is exiting and giving memory back.
+    items.sort(key=lambda item: not _counts_memory(item))
+    for item in items:
+        if item.get_closest_marker("gpu") and BACKEND != "cuda":
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def _counts_memory(item):
+    return "meter" in item.fixturenames or item.get_closest_marker("counts_memory") is not None
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """With `-n`, a test that reads the machine-wide count of memory runs while no other does."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        return (yield)
+    path = os.path.join(tempfile.gettempdir(), f"gpuws-tests-{os.getuid()}")
+    with open(f"{path}.turn", "w") as turn, open(f"{path}.lock", "w") as lock:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # A stream of sharers must not starve one that waits to be alone.
+        fcntl.flock(lock, fcntl.LOCK_EX if _counts_memory(item) else fcntl.LOCK_SH)
+        fcntl.flock(turn, fcntl.LOCK_UN)
+        return (yield)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with contextlib.closing(Lab(tmp_path)) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def shared_kernel(tmp_path_factory):
+    with contextlib.closing(Lab(tmp_path_factory.mktemp("shared"))) as lab:
+        kernel = lab.kernel()
+        kernel.run("%gpu warm = xp.ones(4 << 20, 'u1') + 1", "del warm")
+        yield kernel
+
+
+@pytest.fixture
+def k(shared_kernel, tmp_path):
+    """A kernel with gpuws loaded and nothing declared, working in `tmp_path`. Tests take turns on it."""
+    shared_kernel.run(f"{PRELUDE.replace('%load_ext gpuws', '')}\nos.chdir({str(tmp_path)!r})")
+    yield shared_kernel
+    shared_kernel.run(f"import gpuws, sys{_RESET}", "import gpuws; gpuws.workspace().trim();")
+    assert shared_kernel.value("gpuws.workspace().snapshot().device_bytes") == 0
+
+
+@pytest.fixture
+def meter(k):
+    return Meter()
