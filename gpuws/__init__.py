@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import _errors
-from ._core.workspace import GPUWorkspace, the_workspace
+from ._core.workspace import GPUWorkspace
+from ._core.workspace import the_workspace as _the_workspace
 from ._errors import Error, OutOfMemory
 from ._notebook import kernel as _kernel
 
@@ -27,7 +28,7 @@ if _TYPE_CHECKING:
 @_errors.public
 def workspace() -> GPUWorkspace:
     """Return this process's workspace: the same one after any reload."""
-    ws = the_workspace()
+    ws = _the_workspace()
     _kernel.join(ws)
     return ws
 

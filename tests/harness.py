@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import importlib.util
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import psutil
 import pynvml
+import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -64,6 +66,12 @@ class Meter:
 
     def arrays(self):
         return round((memory_in_use() - self.start) / BIG)
+
+
+def require(module):
+    """Skip without an optional package, unless GPUWS_REQUIRE_ALL says that nothing may be missing."""
+    if importlib.util.find_spec(module) is None:
+        (pytest.fail if os.environ.get("GPUWS_REQUIRE_ALL") else pytest.skip)(f"needs {module}")
 
 
 def eventually(condition, seconds=20):
@@ -224,6 +232,14 @@ import gpuws, numpy as np
 ws, xp = gpuws.workspace(), gpuws.xp
 def address(a): return a.ctypes.data if isinstance(a, np.ndarray) else a.data.ptr
 def row(name): return next(a for a in ws.snapshot().arrays if a.name == name)
+"""
+
+
+NATIVE_REFERENCE = """
+import ctypes
+class native_reference:  # Holds an object as C code would, where no search can see it.
+    def __init__(self, value): self.address = id(value); ctypes.pythonapi.Py_IncRef(ctypes.c_void_p(self.address))
+    def __del__(self, release=ctypes.pythonapi.Py_DecRef, pointer=ctypes.c_void_p): release(pointer(self.address))
 """
 
 

@@ -52,7 +52,7 @@ class Ranges(Generic[T]):
     def match(self, array: object) -> T | None:
         kind = type(array)
         if identity(kind) not in self._readers:
-            family = foreign.family_of(kind)
+            family = foreign.holder_family_of(kind)
             self._readers[identity(kind)] = kind, family.allocation if family else lambda _: None
         allocation = self._readers[identity(kind)][1](array)
         return None if allocation is None else self.at(allocation.address)
@@ -138,7 +138,7 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
 
 
 def _describe(chain: Chain[Any], path: str, inside: str | None) -> str:
-    family = foreign.family_of(type(chain.array))
+    family = foreign.holder_family_of(type(chain.array))
     assert family is not None
     what = f"a {family.label}"
     if family.label in ("NumPy array", "CuPy array"):

@@ -15,7 +15,7 @@ from .storage import Storage
 _MOST_HOLDERS_SHOWN = 20
 _LARGEST_SHOWN = 5
 _NOT_FOUND = (
-    "gpuws cannot find what holds it. It may be a running function's local variable, a DLPack capsule, "
+    "gpuws cannot find what holds it. It may be a running function's local variable, "
     "native code, or garbage that %gpu trim collects."
 )
 

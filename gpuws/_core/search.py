@@ -173,7 +173,7 @@ class Search(Generic[T]):
             enter = _flags_of(kind) & _CAN_HOLD_REFERENCES and not _is_a(kind, _DEAD_ENDS)
             self._roles[identity(kind)] = (
                 kind,
-                "array" if foreign.family_of(kind) else "enter" if enter else "skip",
+                "array" if foreign.holder_family_of(kind) else "enter" if enter else "skip",
             )
         return self._roles[identity(kind)][1]
 

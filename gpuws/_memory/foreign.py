@@ -1,5 +1,7 @@
 """Recognising other libraries' arrays. Nothing here imports a framework that the user has not."""
 
+import ctypes
+import datetime
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +13,12 @@ from .backend import Array
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned host memory.
+_DLPACK_DATA_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # A consumed capsule has another name.
+
+_capsule_is_valid, _capsule_pointer = (
+    ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)((name, ctypes.pythonapi))
+    for name, result in (("PyCapsule_IsValid", ctypes.c_int), ("PyCapsule_GetPointer", ctypes.c_void_p))
+)
 
 
 class Allocation(NamedTuple):
@@ -85,8 +93,27 @@ def family_of(kind: type) -> Family | None:
     return None
 
 
+def _capsule_allocation(capsule: object) -> Allocation | None:
+    for name, offset in _DLPACK_DATA_OFFSETS.items():
+        if _capsule_is_valid(capsule, name):
+            address = ctypes.c_void_p.from_address(_capsule_pointer(capsule, name) + offset).value
+            return Allocation(address or 0, 0, None)
+    return None
+
+
+_OPAQUE_HOLDERS = (
+    Family("DLPack capsule", type(datetime.datetime_CAPI), _capsule_allocation),
+    Family("flat iterator", np.flatiter, lambda flat: _numpy_allocation(flat.base)),
+)
+
+
+def holder_family_of(kind: type) -> Family | None:
+    """Arrays, and the other objects that hold memory where the collector cannot see it."""
+    return family_of(kind) or next((family for family in _OPAQUE_HOLDERS if family.base is kind), None)
+
+
 def allocation_of(value: object) -> Allocation | None:
-    family = family_of(type(value))
+    family = holder_family_of(type(value))
     return None if family is None else family.allocation(value)
 
 

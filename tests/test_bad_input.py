@@ -1,0 +1,126 @@
+"""A mistake gets a short message with the cause and the remedy, and changes nothing."""
+
+import signal
+
+import pytest
+
+REFUSALS = [
+    ("%gpu lss", "Unknown subcommand lss. Did you mean ls?"),
+    ("%gpu xp.ones(3)", "%gpu NAME = EXPRESSION"),
+    ("%gpu --kep x = [1]", "Unknown flag --kep. Did you mean --keep?"),
+    ("%gpu --keep=no x = [1]", "takes no value"),
+    ("%gpu --keep", "one assignment"),
+    ("%gpu --keep ls", "%gpu help"),
+    ("%gpu free --al", "Did you mean --all?"),
+    ("%gpu free", "%gpu free NAME"),
+    ("%gpu free x --all", "not both"),
+    ("%gpu free x xx", "no array called xx. Did you mean x?"),
+    ("%gpu keep x nothing", "no array called nothing"),
+    ("%gpu keep x words", "words would be a str"),
+    ("%gpu unkeep nothing", "%gpu ls lists them"),
+    ("%gpu why nothing", "%gpu ls lists them"),
+    ("%gpu park x nothing", "no array called nothing"),
+    ("%gpu restore nothing", "no array called nothing"),
+    ("%gpu ls x", "takes no arguments"),
+    ("%gpu build x", "%%gpu build"),
+    ("%%gpu biuld x\nx = 1", "Did you mean build?"),
+    ("%%gpu build\nx = 1", "needs the names"),
+    ("%%gpu build 1x\nx = 1", "not a variable's name"),
+    ("%%gpu build x y\nx = [1]", "did not assign y"),
+    ("%%gpu build x\ny = 1", "did not assign x"),
+    ("%%gpu build x\ny = 1\nx = = 2", "line 2"),
+    ("%gpu x = 1 +* 2", "Syntax error"),
+    ("%gpu x = ", "Syntax error"),
+    ("%gpu x = [1]; y = [2]", "%%gpu build"),
+    ("%gpu x += 1", "plain Python: x += 1"),
+    ("%gpu x[0] = 1", "plain Python: x[0] = 1"),
+    ("%gpu x.shape = (1, 3)", "plain Python: x.shape = (1, 3)"),
+    ("%gpu x = y = [1]", "cannot share"),
+    ("%gpu x, *y = [1, 2]", "flat list of names"),
+    ("%gpu x, x = [1, 2]", "appears twice"),
+    ("%gpu x, y = [1, 2, 3]", "need 2 values"),
+    ("%gpu x, y = 1", "need 2 values"),
+    ("%gpu x, y = [1], 'text'", "y would be a str"),
+    ("%gpu x = None", "would be None"),
+    ("%gpu x = (i for i in [1])", "a generator"),
+    ("%gpu x = xp.ones(2), xp.ones(2)", "Unpack it"),
+    ("%gpu x = [[1], [1, 2]]", "differ in length"),
+    ("%gpu x = np.array(['a'])", "dtype <U1, which a GPU cannot hold"),
+    ("%gpu x = [object()]", "dtype object"),
+    ("%gpu x = np.ones(2, 'g')", "astype('float32')"),
+    ("%gpu x = np.zeros(2, 'M8[s]')", "astype('int64')"),
+    ("%gpu x = np.zeros(2, 'i4,f4')", "dict of its fields"),
+    ("%gpu x = np.ma.masked_equal([1, 2], 1)", ".filled("),
+    ("%gpu x = {}", "empty dict"),
+    ("%gpu x = {'a': [1], 'b': 'text'}", "x['b'] would be a str"),
+    ("%gpu x = {'a': {'b': [1]}}", "Flatten it"),
+    ("%gpu x = {(1, 2): [1]}", "must be str or int"),
+    ("def f():\n    %gpu x = [1]\nf()", "inside a function"),
+    ("%gpu --device 99 x = [1]", "There is no device 99"),
+    ("%gpu --device x = [1]", "needs a device's number"),
+    ("%gpu --device -1 x = [1]", "needs a device's number"),
+    ("%gpu x = xp.ones(9 << 20, 'u1')", "more than the capacity of 8.0 MiB"),
+]
+
+
+def test_each_mistake_is_refused_and_changes_nothing(k):
+    k.run("ws.capacity = '8MiB'; words = 'text'", "%gpu x = xp.arange(3)", "x += 1")
+    state = "(address(x), x.tolist(), [(a.id, a.kept, a.location) for a in ws.snapshot().arrays], 'y' in globals())"
+    before = k.value(state)
+    for cell, expected in REFUSALS:
+        message = k.refusal(cell)
+        assert expected in message and len(message.splitlines()) <= 3, cell
+        assert k.value(state) == before, cell
+
+
+def test_an_unclosed_bracket_is_pythons_syntax_error(k):
+    assert k.attempt("%gpu --keep x = xp.ones((3,\ny = 2").error == "SyntaxError"
+    assert k.value("list(ws)") == []
+
+
+@pytest.mark.parametrize("cell", ["%gpu x = broken(xp.ones(3))", "%%gpu build x\nx = xp.ones(3)\nx = broken(x)"])
+def test_an_error_in_the_expression_shows_the_users_traceback(k, cell):
+    k.run("def broken(a):\n    raise ValueError('mine')", "%gpu x = xp.arange(3)", "x += 1; before = x")
+    result = k.attempt(cell)
+    assert result.error == "ValueError"
+    assert "x = broken(" in result.traceback and "raise ValueError('mine')" in result.traceback
+    assert "gpuws/" not in result.traceback
+    assert k.value("(x is before, x.tolist(), ws['x'] is x)") == (True, [1, 2, 3], True)
+
+
+def test_an_unknown_name_in_the_expression_is_a_name_error(k):
+    result = k.attempt("%gpu x = xp.ones(undefined)")
+    assert result.error == "NameError" and "gpuws/" not in result.traceback
+
+
+def test_an_interrupted_declaration_leaves_the_old_array(k):
+    k.run("def slow():\n    a = xp.ones(1 << 22)\n    print('started', flush=True)\n    time.sleep(60)")
+    k.run("%gpu x = xp.arange(3)", "x += 1")
+    request = k.start("%gpu x = slow()")
+    k.finish(request, until="started")
+    k.manager.signal_kernel(signal.SIGINT)
+    assert k.finish(request).error == "KeyboardInterrupt"
+    assert k.run("%gpu x = xp.arange(3)").endswith("reused (modified; --fresh resets)")
+
+
+def test_a_refusal_can_be_caught(k):
+    k.run("ws.capacity = '2MiB'")
+    caught = (
+        "try:\n    %gpu x = xp.ones(1 << 20)\nexcept gpuws.OutOfMemory as e:\n    print(isinstance(e, MemoryError))"
+    )
+    assert k.run(caught) == "True"
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("ws['nothing']", "no array called nothing"),
+        ("ws.declare('a', xp.ones(3))", "make must be a function"),
+        ("ws.declare(3, list)", "name must be text"),
+        ("ws.declare('a', list, key=object())", "cannot be compared"),
+        ("ws.declare('a', list, device='cuda')", "no device 'cuda'"),
+    ],
+)
+def test_the_api_refuses_without_its_own_frames(k, call, expected):
+    result = k.attempt(call)
+    assert expected in result.traceback and "gpuws/" not in result.traceback

@@ -1,0 +1,357 @@
+"""When a declaration reuses its array, and when it builds it again."""
+
+import os
+
+import numpy as np
+import pytest
+
+
+def status(line):
+    return line.splitlines()[-1].split("  ")[-1]
+
+
+def test_a_rerun_gives_the_same_array_without_evaluating(k):
+    k.run("def make():\n    print('evaluated')\n    return xp.arange(6, dtype='f4').reshape(2, 3)")
+    assert k.run("%gpu x = make()") == "evaluated\nx  (2, 3) float32  24 B  created"
+    k.run("first = x")
+    assert k.run("%gpu x = make()") == "x  (2, 3) float32  24 B  reused"
+    assert k.value("(x is first, type(x) is xp.ndarray, x.tolist())") == (True, True, [[0, 1, 2], [3, 4, 5]])
+
+
+def test_spacing_quotes_and_comments_make_no_difference(k):
+    k.run("%gpu x = xp.ones((2,3),'f4')")
+    assert status(k.run('y = 1\n%gpu   x=xp.ones( (2, 3), "f4" )  # it\'s {y} $y')) == "reused"
+    assert status(k.run("%gpu x = xp.ones(\n    (2, 3),  # rows (and columns\n    'f4',\n)")) == "reused"
+    assert status(k.run("%gpu x = xp.ones((2, 3), \\\n 'f4')")) == "reused"
+
+
+def test_a_semicolon_hides_the_status(k):
+    assert k.run("%gpu x = xp.ones(3);") == k.run("%gpu x = xp.ones(3) ;  # quiet") == ""
+    assert k.run("%%gpu build y;\ny = [1]") == ""
+    assert k.value("list(ws)") == ["x", "y"]
+
+
+def test_a_changed_expression_or_fresh_rebuilds(k):
+    k.run("%gpu x = xp.ones(3)", "x += 1")
+    assert status(k.run("%gpu --fresh x = xp.ones(3)")) == "rebuilt (--fresh)"
+    assert k.value("x.tolist()") == [1, 1, 1]
+    assert status(k.run("%gpu x = xp.ones(4)")) == "rebuilt (expression changed)"
+
+
+RECORDS = """
+import argparse, collections, dataclasses, enum, functools, pathlib, types
+@dataclasses.dataclass
+class Config:
+    n: int
+    other: int = 0
+class Plain:
+    def __init__(self, n): self.n, self.other = n, 0
+class Slotted:
+    __slots__ = ("n",)
+    def __init__(self, n): self.n = n
+Pair = collections.namedtuple("Pair", "n other")
+Mode = enum.Enum("Mode", "A B")
+def anything(*values): return xp.ones(2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression", "unrelated", "change", "label"),
+    [
+        ("n = 3", "xp.ones(n)", "n = int('3')", "n = 4", "n"),
+        ("n = 1", "anything(n)", "", "n = 1.0", "n"),
+        ("n = np.float32(1)", "anything(n)", "n = np.float32(1)", "n = np.float32(2)", "n"),
+        ("t = 'f4'", "xp.ones(2, t)", "", "t = 'f8'", "t"),
+        ("t = np.float32", "xp.ones(2, t)", "", "t = np.float64", "t"),
+        ("t = np.dtype('f4')", "xp.ones(2, t)", "t = np.dtype('float32')", "t = np.dtype('i4')", "t"),
+        ("p = pathlib.Path('a')", "anything(p)", "p = pathlib.Path('a')", "p = pathlib.Path('b')", "p"),
+        ("m = Mode.A", "anything(m)", "", "m = Mode.B", "m"),
+        ("s = [1, (2, {3}), {'k': 4}]", "anything(s)", "s = list(s)", "s[2]['k'] = 5", "s"),
+        ("s = [1, 2]", "xp.ones(len(s))", "s[0] = 9", "s.append(3)", "s"),
+        ("s = []; s.append(s)", "anything(s)", "", "s.append(1)", "s"),
+        ("cfg = Plain(3)", "xp.ones(cfg.n)", "cfg = Plain(3); cfg.other = 1", "cfg.n = 4", "cfg.n"),
+        ("cfg = Slotted(3)", "xp.ones(cfg.n)", "cfg = Slotted(3)", "cfg.n = 4", "cfg.n"),
+        ("cfg = Pair(3, 0)", "xp.ones(cfg.n)", "cfg = Pair(3, 1)", "cfg = Pair(4, 1)", "cfg.n"),
+        ("cfg = {'n': 3}", "xp.ones(cfg['n'])", "cfg['other'] = object()", "cfg['n'] = 4", "cfg['n']"),
+        ("cfg = {}", "xp.ones(cfg.get('n', 3))", "cfg['other'] = 1", "cfg['n'] = 4", "cfg['n']"),
+        ("cfg = Config(3)", "anything(cfg)", "cfg = Config(3)", "cfg.other = 1", "cfg"),
+        ("cfg = argparse.Namespace(n=3)", "anything(cfg)", "cfg = argparse.Namespace(n=3)", "cfg.n = 1", "cfg"),
+        ("class C: n = 3", "xp.ones(C.n)", "class C: n = 3", "C.n = 4", "C.n"),
+        ("n = 3", "xp.asarray([i * n for i in range(2)])", "i = 5", "n = 4", "n"),
+        ("n = 3\ndef f(): return xp.ones(n)", "f()", "def f(): return xp.ones(n)", "n = 4", "n"),
+        ("n = 3\ndef g(): return n\ndef f(): return xp.ones(g())", "f()", "", "n = 4", "n"),
+        ("c = Plain(3)\nf = lambda: xp.ones(c.n)", "f()", "c.other = 1", "c.n = 4", "c.n"),
+        ("n = 3\nclass S:\n def f(self): return xp.ones(n)\n def g(self): return m", "S().f()", "m = 1", "n = 4", "n"),
+        ("n = 3\n@functools.cache\ndef f(): return n", "xp.ones(f())", "", "n = 4", "n"),
+        ("def of(n): return lambda: xp.ones(n)\nf = of(3)", "f()", "f = of(3)", "f = of(4)", "f"),
+        ("f = functools.partial(xp.ones, 3)", "f()", "", "f = functools.partial(xp.ones, 4)", "f"),
+        ("os.environ['N'] = '3'", "xp.ones(int(os.environ['N']))", "", "os.environ['N'] = '4'", "os.environ['N']"),
+        ("a = xp.arange(9)", "a * 2", "a = a.copy()", "a[4] = 0", "a"),
+        ("a = xp.arange(9)", "a * 2", "", "a[:2] = a[1::-1].copy()", "a"),
+        ("a = np.arange(9)", "a * 2", "", "a[8] = 0", "a"),
+        ("a = xp.zeros(4, 'i4')", "a + 1", "", "a = a.view('f4')", "a"),
+        ("a = [xp.ones(2), xp.ones(2)]", "xp.stack(a)", "", "a[1][1] = 0", "a"),
+        ("a = xp.arange(20)", "a[:9] * 2", "a[9] = 0", "a[8] = 0", "a[:9]"),
+        ("a = xp.arange(20); n = 9", "a[1 : n + 1] * 2", "a[10] = a[0] = 5", "a[9] = 0", "a[1:n + 1]"),
+        ("a = xp.ones((4, 4))", "a[:, 1] + 0", "a[:, 0] = 0", "a[3, 1] = 0", "a[:, 1]"),
+        ("a = xp.ones(9)\ndef f(): return a[:3] * 2", "f()", "a[3] = 0", "a[2] = 0", "a[:3]"),
+        ("a = xp.ones(9); i = 0", "xp.stack([a[i] for i in range(5)])", "", "a[4] = 0", "a"),
+        ("w = xp.ones(9)", "xp.zeros_like(w)", "w += 1", "w = w.astype('f4')", "w"),
+        ("w = xp.ones(9)", "xp.zeros(w.shape)", "w = xp.zeros(9, 'f4')", "w = w[1:]", "w.shape"),
+        ("w = xp.ones(9)", "xp.zeros(len(w))", "w += 1", "w = w[1:]", "w"),
+    ],
+)
+def test_only_what_is_read_rebuilds(k, setup, expression, unrelated, change, label):
+    declaration = f"%gpu x = {expression}"
+    assert status(k.run(RECORDS, setup, declaration)) == "created"
+    assert status(k.run(unrelated or "pass", declaration)) == "reused"
+    assert status(k.run(change, declaration)) == f"rebuilt ({label} changed)"
+    assert status(k.run(declaration)) == "reused"
+
+
+def test_inputs_are_recorded_after_evaluation(k):
+    k.run("calls = []\ndef make():\n    calls.append(1)\n    return xp.ones(2)", "%gpu x = make()")
+    assert status(k.run("%gpu x = make()")) == "reused"
+    assert k.value("calls") == [1]
+
+
+def test_checking_runs_no_property(k):
+    k.run("class C:\n    @property\n    def n(self):\n        print('ran')\n        return 3\nc = C()")
+    k.run("%gpu x = xp.ones(c.n)")
+    assert k.run("%gpu x = xp.ones(c.n)") == "x  (3,) float64  24 B  reused (c not checked)"
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression"),
+    [
+        ("", "np.load('scan.npy')"),
+        ("def load(name): return np.load(name + '.npy')", "load('sc' + 'an')"),
+        ("import pathlib; p = pathlib.Path('scan.npy')", "np.load(p, mmap_mode='r')"),
+        ("import concurrent.futures as c", "c.ThreadPoolExecutor().submit(np.load, ''.join('scan.npy')).result()"),
+        # Named, and opened by no Python call, as with a library written in C.
+        ("", "[os.path.getsize('scan.npy')]"),
+        ("stem = 'scan'", "[os.path.getsize(f'./{stem}.npy')]"),
+        ("here = '.'", "[os.path.getsize(os.path.join(here, 'scan' + '.npy'))]"),
+    ],
+)
+def test_a_changed_file_rebuilds(k, tmp_path, setup, expression):
+    np.save(tmp_path / "scan.npy", np.arange(3))
+    k.run(setup or "pass", f"%gpu x = {expression}")
+    assert status(k.run(f"%gpu x = {expression}")) == "reused"
+    os.utime(tmp_path / "scan.npy", ns=(1, 1))
+    assert status(k.run(f"%gpu x = {expression}")) == "rebuilt (scan.npy changed)"
+    np.save(tmp_path / "scan.npy", np.arange(4))
+    os.utime(tmp_path / "scan.npy", ns=(1, 1))
+    assert status(k.run(f"%gpu x = {expression}")) == "rebuilt (scan.npy changed)"
+    (tmp_path / "scan.npy").unlink()
+    assert status(k.run(f"%gpu x = {expression}")) == "reused (scan.npy is missing)"
+
+
+def test_a_new_file_in_a_listed_directory_rebuilds(k, tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(3))
+    declaration = "%gpu x = np.stack([np.load(f) for f in sorted(glob.glob('*.npy'))])"
+    k.run("import glob", declaration)
+    (tmp_path / "notes.ipynb").touch()
+    assert status(k.run(declaration)) == "reused"
+    np.save(tmp_path / "b.npy", np.arange(3))
+    assert k.run(declaration).startswith("x  (2, 3)")
+
+
+def test_imports_do_not_count_as_files(k, tmp_path):
+    (tmp_path / "lazily.py").write_text("N = 3\n")
+    k.run("sys.path.insert(0, os.getcwd())\ndef make():\n    import lazily\n    return xp.ones(lazily.N)")
+    k.run("%gpu x = make()")
+    os.utime(tmp_path / "lazily.py", ns=(1, 1))
+    assert status(k.run("%gpu x = make()")) == "reused"
+
+
+def test_a_read_only_memmap_counts_as_its_file(k, tmp_path):
+    path = tmp_path / "m.npy"
+    np.save(path, np.arange(100))
+    k.run("m = np.load('m.npy', mmap_mode='r')", "%gpu x = m[10:]")
+    times = path.stat()
+    np.load(path, mmap_mode="r+")[50] = 0
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert status(k.run("m = np.load('m.npy', mmap_mode='r')", "%gpu x = m[10:]")) == "reused"  # It was not read.
+    os.utime(path, ns=(1, 1))
+    assert status(k.run("%gpu x = m[10:]")) == "rebuilt (m[10:] changed)"
+
+
+def test_an_uncomparable_object_is_known_by_identity(k):
+    k.run("class Frame:\n    def values(self): return [1, 2]\ndf = Frame()", "%gpu x = df.values()")
+    assert status(k.run("%gpu x = df.values()")) == "reused (df not checked)"
+    assert status(k.run("del df; df = Frame()", "%gpu x = df.values()")) == "rebuilt (df changed)"
+    k.run("numbers = (i for i in range(9))", "%gpu y = next(numbers)")
+    assert status(k.run("%gpu y = next(numbers)")) == "reused (numbers not checked)"
+    assert status(k.run("%gpu z = eval('1')", "%gpu z = eval('1')")) == "reused (what eval() reads not checked)"
+
+
+def test_inputs_are_not_kept_alive(k):
+    k.run("import weakref\nclass Model: pass\nm = Model(); a = xp.ones(3); refs = weakref.ref(m), weakref.ref(a)")
+    k.run("%gpu x = a + (m is None)", "%gpu x = a + (m is None)", "del m, a")
+    assert k.value("[ref() for ref in refs]") == [None, None]
+
+
+def test_edited_code_is_reported_and_not_rebuilt(k):
+    k.run("def make(): return xp.ones(3)", "%gpu x = make()")
+    k.run("n = 5\ndef make(): return xp.ones(n)")
+    for _ in range(2):
+        assert status(k.run("%gpu x = make()")) == "reused (make changed; --fresh rebuilds)"
+    assert k.run("%gpu --fresh x = make()").startswith("x  (5,)")
+
+
+def test_a_reloaded_module_is_reported_even_if_only_a_helper_changed(k, tmp_path):
+    source = "import numpy\ndef size(): return {}\ndef make(): return numpy.ones(size())\n"
+    (tmp_path / "edited.py").write_text(source.format(3))
+    k.run("sys.path.insert(0, os.getcwd()); import edited, importlib", "%gpu x = edited.make()")
+    assert status(k.run("importlib.reload(edited);", "%gpu x = edited.make()")) == "reused"
+    (tmp_path / "edited.py").write_text(source.format(40))
+    k.run("importlib.reload(edited);")
+    assert status(k.run("%gpu x = edited.make()")) == "reused (edited.make changed; --fresh rebuilds)"
+
+
+def test_an_input_that_is_no_longer_defined_is_ignored(k):
+    k.run("a = xp.arange(9); n = 3", "%gpu x = a[:n] * 2")
+    assert status(k.run("del n", "%gpu x = a[:n] * 2")) == "reused"
+    assert status(k.run("del a", "%gpu x = a[:n] * 2")) == "reused"
+    assert status(k.run("a = xp.ones(9); n = 3", "%gpu x = a[:n] * 2")) == "rebuilt (a[:n] changed)"
+
+
+def test_writes_survive_and_are_reported(k):
+    k.run("%gpu x = xp.zeros(3)", "x[1] = 5")
+    assert status(k.run("%gpu x = xp.zeros(3)")) == "reused (modified; --fresh resets)"
+    assert k.value("x.tolist()") == [0, 5, 0]
+
+
+def test_adding_keep_reuses_and_marks(k):
+    k.run("%gpu x = xp.zeros(3)")
+    assert status(k.run("%gpu --keep --device 0 x = xp.zeros(3)")) == "reused"
+    k.run("%gpu x = xp.zeros(4)")
+    assert k.value("row('x').kept")
+
+
+def test_a_kept_array_that_was_modified_is_never_rebuilt_without_fresh(k):
+    k.run("n = 3", "%gpu --keep x = xp.zeros(n)", "n = 4")
+    assert status(k.run("%gpu --keep x = xp.zeros(n)")) == "rebuilt (n changed)"
+    k.run("x += 1; n = 5")
+    assert "(n changed). --fresh rebuilds" in k.refusal("%gpu --keep x = xp.zeros(n)")
+    assert "expression changed" in k.refusal("%gpu x = xp.ones(1)")
+    assert "in a loop" in k.refusal("n = 4\nfor _ in range(2):\n    %gpu x = xp.zeros(n)")
+    assert k.value("x.tolist()") == [1] * 4
+    k.run("%gpu --fresh x = xp.zeros(n)")
+    assert k.value("(x.tolist(), row('x').kept)") == ([0] * 4, True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "evaluations"),
+    [
+        ("for _ in range(3):\n    %gpu x = make()", 3),
+        ("i = 0\nwhile i < 3:\n    i += 1\n    if i:\n        %gpu x = make()", 3),
+        ("for _ in range(3):\n    try: 1 / 0\n    except Exception:\n        %gpu x = make()", 3),
+        ("%%time\nfor _ in range(3):\n    %gpu x = make()", 3),
+        ("if True:\n    for _ in range(3): pass\n    %gpu x = make()", 0),
+        ("if True:\n    try: 1 / 0\n    except Exception: pass\n    %gpu x = make()\n    y = 1\n    z = [y, y, y]", 0),
+        ("%%capture\n%gpu x = make()", 0),
+    ],
+)
+def test_a_declaration_in_a_loop_is_evaluated_every_time(k, cell, evaluations):
+    k.run("calls = []\ndef make():\n    calls.append(1)\n    return xp.ones(2)", "%gpu x = make()", cell)
+    assert k.value("len(calls)") == 1 + evaluations
+
+
+def test_a_declaration_that_reads_itself_is_evaluated_every_time(k):
+    k.run("def step(u): return u + 1", "%gpu --keep u = xp.zeros(2)")
+    for _ in range(2):
+        assert status(k.run("%gpu u = step(u)")) == "rebuilt (it reads itself)"
+    k.run("def advance(): return u * 2", "%gpu u = advance()", "%gpu u = advance()")
+    assert k.value("(u.tolist(), row('u').kept)") == ([8, 8], True)
+    assert "has been modified" in k.refusal("%gpu --keep u = xp.zeros(2)")
+
+
+def test_a_dropped_array_is_evaluated_again_even_if_a_view_is_left(k):
+    k.run("%gpu x = xp.zeros(3)", "x += 1; head = x[:1]")
+    assert status(k.run("del x\n%gpu x = xp.zeros(3)")) == "created"
+    assert k.value("(x.tolist(), head.tolist())") == ([0, 0, 0], [1])
+
+
+def test_an_array_bound_to_another_declared_name_is_not_shared(k):
+    cell = "%gpu --keep a = xp.zeros(2)\n%gpu --keep b = xp.ones(2)"
+    k.run(cell, "b = a")
+    assert "rebuilt (its array is now b)" in k.run(cell)
+    assert k.value("(a.tolist(), b.tolist())") == ([0, 0], [1, 1])
+    k.run("%gpu p = xp.zeros(2)\n%gpu q = xp.ones(2)", "p, q = q, p", "%gpu p = xp.zeros(2)\n%gpu q = xp.ones(2)")
+    assert k.value("(p.tolist(), q.tolist())") == ([0, 0], [1, 1])
+
+
+def test_plain_rebinding_of_a_kept_array_is_explained_once(k):
+    k.run("%gpu --keep u = xp.zeros(2)")
+    said = k.run("u = u + 1")
+    assert "still holds the earlier" in said and "u[...] =" in said and "%gpu keep u" in said
+    assert k.run("u = u + 1") == ""
+    assert k.value("ws['u'].tolist()") == [0, 0]
+    k.run("%gpu keep u")
+    assert status(k.run("%gpu --keep u = xp.zeros(2)")) == "reused (modified; --fresh resets)"
+    assert k.value("(u.tolist(), u is ws['u'])") == ([2, 2], True)
+
+
+def test_tuples_are_reused_and_rebuilt_together(k):
+    declaration = "%gpu q, r = xp.linalg.qr(xp.eye(3))"
+    assert k.run(declaration).count("created") == 2
+    assert k.run(declaration).count("reused") == 2
+    assert k.run("del r", declaration).count("rebuilt (r was dropped)") == 2
+    k.run("%gpu first, _ = xp.ones((2, 3))")
+    assert status(k.run("%gpu first, _ = xp.ones((2, 3))")) == "reused"
+    assert k.value("sorted(ws)") == ["first", "q", "r"]
+
+
+def test_a_dict_is_one_entry(k):
+    declaration = "%gpu w = {'a': xp.ones(3), 0: np.zeros((2, 2), 'f4')}"
+    assert k.run(declaration) == "w  2 arrays  40 B  created"
+    k.run("before = w; w['a'] += 1")
+    assert status(k.run(declaration)) == "reused (modified; --fresh resets)"
+    assert k.value("(w is before, type(w) is dict, list(w), list(ws))") == (True, True, ["a", 0], ["w"])
+    assert status(k.run("del w['a']", declaration)) == "rebuilt (a member of w was dropped)"
+
+
+BUILD = """%%gpu build --keep a b
+print("evaluated")
+scratch = xp.arange(n)
+def twice(v): return v * 2 + scratch[0]
+for i in range(2):
+    a = twice(scratch)
+a += i
+n = n + 1
+b = {"n": [n]}
+"""
+
+
+def test_a_build_cell_declares_its_names_and_drops_the_rest(k):
+    assert k.run("n = 3; i = 0", BUILD).count("created") == 2
+    assert k.value("(a.tolist(), b['n'].tolist(), n, i)") == ([1, 3, 5], [4], 3, 0)
+    assert k.value("[name for name in ('scratch', 'twice') if name in globals()]") == []
+    rerun = k.run("i = 7; scratch = 1", BUILD.replace("a += i", "a+=i  # comment"))
+    assert rerun.count("reused") == 2 and "evaluated" not in rerun
+    assert k.run("n = 4", BUILD).count("rebuilt (n changed)") == 2
+
+
+def test_a_build_cell_reads_what_it_assigns_only_sometimes(k):
+    cell = "%%gpu build a\nif False:\n    n = 1\na = xp.ones(n)"
+    assert status(k.run("n = 2", cell, "n = 3", cell)) == "rebuilt (n changed)"
+    assert status(k.run("%%gpu build a\na = a + 1")) == "rebuilt (it reads itself)"
+
+
+def test_xp_and_gpuws_are_in_scope_unless_the_user_has_bound_them(k):
+    k.run("del xp, gpuws", "%gpu x = [(lambda: xp is gpuws.xp)()]")
+    assert k.value("(x.tolist(), 'xp' in globals())") == ([True], False)
+    k.run("xp = 5", "%gpu y = xp")
+    assert k.value("y.tolist()") == 5
+
+
+def test_a_subcommand_can_be_a_name(k):
+    k.run("%gpu free = [1]\n%gpu ls, keep = [2], [3]\n%gpu --keep build: int = 4")
+    assert k.value("list(ws)") == ["free", "ls", "keep", "build"]
+
+
+def test_a_magic_inside_a_string_is_left_alone(k):
+    k.run('text = """\n%gpu x = (\n1)\n"""\n%gpu y = [\n  len(text),\n]\nz = y + 1')
+    assert k.value("(text, z.tolist())") == ("\n%gpu x = (\n1)\n", [16])
