@@ -22,8 +22,7 @@ _KERNEL_PATIENCE_SECONDS = 3.0
 
 
 def _survey(settings: WorkspaceSettings) -> list[HeldWorkspace]:
-    held = client.survey(settings.runtime_dir)[1] if sys.platform == "linux" else []
-    return [workspace for workspace in held if workspace.arrays]
+    return client.survey(settings.runtime_dir)[1] if sys.platform == "linux" else []
 
 
 def _array_facts(workspace: HeldWorkspace, record: Message) -> dict[str, Any]:

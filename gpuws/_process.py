@@ -15,9 +15,15 @@ THREAD_PREFIX = "gpuws-"
 identity: Callable[[object], int] = object.__hash__
 
 
+def lasting_state() -> dict[str, Any]:
+    """It lives on `sys`, so it survives any reload."""
+    store: dict[str, Any] = vars(sys).get("_gpuws") or vars(sys).setdefault("_gpuws", {"lock": threading.RLock()})
+    return store
+
+
 def once(key: str, make: Callable[[], T]) -> T:
-    """Return the process's one value for `key`. It lives on `sys`, so it survives any reload."""
-    store: dict[str, Any] = vars(sys).setdefault("_gpuws", {"lock": threading.RLock()})
+    """Return the process's one value for `key`."""
+    store = lasting_state()
     if key not in store:
         with store["lock"]:
             if key not in store:

@@ -64,8 +64,11 @@ class Meter:
     def __init__(self):
         self.start = memory_in_use()
 
+    def growth(self):
+        return memory_in_use() - self.start
+
     def arrays(self):
-        return round((memory_in_use() - self.start) / BIG)
+        return round(self.growth() / BIG)
 
 
 def require(module):

@@ -121,7 +121,7 @@ def test_exit_is_clean_with_arrays_and_work_in_flight(lab):
     a = ws.declare("a", lambda: xp.ones(1 << 24), keep=True); b = ws.declare("b", lambda: xp.ones(9))
     head = ws.declare("c", lambda: xp.ones(1 << 22))[:1]
     class Late:
-        def __del__(self): float(self.b[0])
+        def __del__(self): self.b.tobytes() if xp.__name__ == "numpy" else self.b.data.memset(0, 8)
     late = Late(); late.b = b
     ws.park("b")
     for _ in range(50): a *= 1.5

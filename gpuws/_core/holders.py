@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from .._memory import foreign
-from .._process import identity
+from .._process import identity, lasting_state
 from .frontend import Frontend
 from .search import Chain, Root, Search, Step, fields_of, instance_dict
 
@@ -64,7 +64,7 @@ def _module_dicts() -> dict[str, dict[str, Any]]:
 
 
 def new_search(frontend: Frontend, match: Callable[[Any], T | None]) -> Search[T]:
-    return Search(match, [*_module_dicts().values(), sys.modules, *frontend.machinery()])
+    return Search(match, [*_module_dicts().values(), sys.modules, *lasting_state().values(), *frontend.machinery()])
 
 
 def _module_roots(variables: Mapping[str, Any], only: Iterable[str] | None) -> list[Root]:

@@ -79,11 +79,11 @@ class Entry:
     def nbytes(self) -> int:
         return sum(member.span.nbytes for member in self.members if member.state != "released")
 
-    def is_value(self, value: object) -> bool:
+    def is_value(self, value: Any) -> bool:
         """Whether `value` is this entry's array, or a dict that holds one of its members."""
         if not self.is_dict:
             return value is not None and value is self.members[0].present_array()
-        if not isinstance(value, dict):
+        if not issubclass(type(value), dict):
             return False
         return any(dict.get(value, member.key, self) is member.present_array() for member in self.members)
 

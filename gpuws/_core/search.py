@@ -7,7 +7,6 @@ objects only through the collector and built-in descriptors, so that no user cod
 
 import collections
 import gc
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count
@@ -25,6 +24,7 @@ _CHUNK = 4096
 _MOST_CHAINS = 24  # To any one array.
 _CAN_HOLD_REFERENCES = 1 << 14  # Py_TPFLAGS_HAVE_GC
 _DEAD_ENDS = (ModuleType, CodeType, MemberDescriptorType, GetSetDescriptorType)
+_SAFE_GETTERS = {"cell_contents", "__defaults__", "__kwdefaults__", "__traceback__", "args"}
 _LITERAL_KEYS = (str, int, float, bool, bytes, type(None))
 
 # The count that `_unseen` reads for an object that has a single referrer.
@@ -62,13 +62,17 @@ def _is_a(kind: type, bases: tuple[type, ...] | type) -> bool:
     return any(type.__subclasscheck__(base, kind) for base in (bases if isinstance(bases, tuple) else (bases,)))
 
 
+def _is_one_of(kind: type, kinds: tuple[type, ...]) -> bool:
+    return any(kind is other for other in kinds)  # `in` would call a metaclass's __eq__.
+
+
 def instance_dict(value: object) -> dict[str, Any] | None:
     if _is_a(type(value), type):
         (members,) = gc.get_referents(_members_of(value))
         return members  # type: ignore[no-any-return]
     for base in _bases_of(type(value)):
         descriptor = _members_of(base).get("__dict__")
-        if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+        if _is_one_of(type(descriptor), (GetSetDescriptorType, MemberDescriptorType)):
             found = descriptor.__get__(value)
             return found if type(found) is dict else None
     return None
@@ -88,11 +92,8 @@ def fields_of(value: object) -> Iterator[tuple[str, object]]:
                     continue
 
 
-_SAFE_GETTERS = {"cell_contents", "__defaults__", "__kwdefaults__", "__traceback__", "args", "obj"}
-
-
 def _is_literal(key: object) -> bool:
-    return all(map(_is_literal, key)) if type(key) is tuple else any(type(key) is k for k in _LITERAL_KEYS)
+    return all(map(_is_literal, key)) if type(key) is tuple else _is_one_of(type(key), _LITERAL_KEYS)
 
 
 def _steps_to(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Step]]:
@@ -113,7 +114,7 @@ def _steps_to(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Step]]:
         for key, child in list(compress(dict.items(parent), among(dict.values(parent)))):
             if _is_literal(key):
                 yield identity(child), Step("item", key, True, source)
-    if kind in (list, tuple, dict):
+    if _is_one_of(kind, (list, tuple, dict)):
         return
     settable = kind is not CellType and not _is_frozen(kind)
     if (attributes := instance_dict(parent)) is not None:
@@ -123,13 +124,20 @@ def _steps_to(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Step]]:
             yield identity(child), Step("attribute", name, settable, source)
     for name, child in fields_of(parent):
         if identity(child) in wanted and child is not attributes:
-            yield identity(child), Step("attribute", name, settable and hasattr(kind, "__slots__"), source)
+            yield (
+                identity(child),
+                Step("attribute", name, settable and _class_member(kind, "__slots__") is not None, source),
+            )
     if identity(kind) in wanted:
         yield identity(kind), Step("attribute", "__class__", False, source)
 
 
+def _class_member(kind: type, name: str) -> Any:
+    return next((members[name] for members in map(_members_of, _bases_of(kind)) if name in members), None)
+
+
 def _is_frozen(kind: type) -> bool:
-    return bool(getattr(inspect.getattr_static(kind, "__dataclass_params__", None), "frozen", False))
+    return bool(getattr(_class_member(kind, "__dataclass_params__"), "frozen", False))
 
 
 def _referents(parents: list[Any]) -> list[Any]:

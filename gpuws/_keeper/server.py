@@ -15,6 +15,7 @@ from .protocol import SOCKET_NAME, Channel, Message, ProtocolError
 
 _LOCK_NAME = "keeper.lock"
 _EMPTY_SECONDS = 2.0  # Long enough for the first array to arrive, and to span a `del` and a re-run.
+_BACKLOG = 128
 _LONGEST_SLEEP = 3600.0
 _SPARE_DESCRIPTORS = 32  # A keeper that is full must still accept the client that comes to free it.
 
@@ -162,7 +163,7 @@ class Keeper:
         client.channel.queue({"done": {}})
 
     def _list(self, client: Client, request: Message) -> None:
-        for holding in self._holdings.by_name.values():
+        for holding in [holding for holding in self._holdings.by_name.values() if holding.arrays]:
             pid = holding.client.pid if isinstance(holding.client, Client) else None
             client.channel.queue({"item": {"workspace": {"name": holding.name, "pid": pid}}})
             for item in holding.items():
@@ -192,13 +193,14 @@ def main(directory: str) -> None:
         os.unlink(SOCKET_NAME)  # With the lock in hand, any socket here is a dead keeper's.
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(SOCKET_NAME)
-    listener.listen(128)
+    listener.listen(_BACKLOG)
     listener.setblocking(False)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     if os.fork():
         os._exit(0)
     os.setsid()
+    listener.listen(_BACKLOG)  # Again, so that clients are told this process's id and not the launcher's.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     Keeper(listener).run()
     with contextlib.suppress(FileNotFoundError):

@@ -129,7 +129,7 @@ class Notebook(Frontend):
         return history.visible_variables(self._shell)
 
     def machinery(self) -> list[object]:
-        return [*history.machinery(self._shell), self._ws, self._storage, self._storage.ledger, self]
+        return [*history.machinery(self._shell), self._storage, self]
 
     def hidden_roots(self) -> list[Root]:
         return [Root(slot.label, slot.value, release=slot.line) for slot in history.slots(self._shell)]

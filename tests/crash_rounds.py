@@ -1,0 +1,94 @@
+"""Kills workers at random moments of declaring, freeing and parking. Run as: crash_rounds.py SEED ROUNDS.
+
+Each worker first checks what its predecessor left. Workers are forked from a process that has
+imported everything but started nothing, which makes a round quick.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+
+import numpy as np
+
+import gpuws
+from gpuws._keeper import client
+
+NAMES = [f"a{number}" for number in range(6)]
+
+
+def contents(value):
+    """The one number that fills an array, or all the arrays of a dict."""
+    arrays = value.values() if isinstance(value, dict) else [value]
+    (number,) = {int(n) for a in arrays for n in np.unique(a if isinstance(a, np.ndarray) else a.get())}
+    return number
+
+
+def work(seed, report):
+    chance, ws = random.Random(seed), gpuws.workspace()
+    held = {name: ws[name] for name in ws}
+    report({"found": {name: contents(value) for name, value in held.items()}})
+    while True:
+        name, number, action = chance.choice(NAMES), chance.randrange(1 << 30), chance.random()
+        if action < 0.55 or name not in held:
+            report({"begin": name, "becomes": number})
+            lengths = [chance.choice([1, 700, 300_000]) for _ in range(chance.choice([1, 1, 3]))]
+            arrays = {length: np.full(length, number, "i4") for length in lengths}
+            value = arrays if len(arrays) > 1 else arrays[lengths[0]]
+            held[name] = ws.declare(name, lambda value=value: value, fresh=True, keep=chance.random() < 0.5)
+        elif action < 0.85:
+            report({"begin": name, "becomes": None})
+            ws.free(name)
+            del held[name]
+        else:
+            report({"begin": name, "becomes": contents(held[name])})
+            (ws.park if action < 0.95 else ws.unpark)(name)
+        report({"done": True})
+
+
+def run_round(seed):
+    """Return the worker's reports."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            work(seed, lambda message: os.write(writer, json.dumps(message).encode() + b"\n"))
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+    os.close(writer)
+    with open(reader) as lines:
+        reports = [json.loads(lines.readline())]
+        time.sleep(random.Random(seed).uniform(0, 0.06))
+        os.kill(pid, signal.SIGKILL)
+        reports += map(json.loads, lines)
+    assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+    return reports
+
+
+def main(seed, rounds):
+    if os.environ["GPUWS_BACKEND"] == "cuda":
+        import gpuws._memory.cuda  # noqa: F401
+    allowed = {name: {None} for name in NAMES}
+    acknowledged = 0
+    for number in range(rounds + 1):
+        first, *reports = run_round(seed * 1000 + number)
+        for name in NAMES:
+            assert first["found"].get(name) in allowed[name], (number, name, first, allowed)
+            allowed[name] = {first["found"].get(name)}
+        for report in reports:
+            if "begin" in report:
+                name, becomes = report["begin"], report["becomes"]
+                allowed[name].add(becomes)
+            else:
+                allowed[name] = {becomes}
+                acknowledged += 1
+    for workspace in client.survey(os.environ["GPUWS_RUNTIME_DIR"])[1]:
+        assert set(workspace.blocks) == {block for array in workspace.arrays for block in array["blocks"]}
+    print(acknowledged)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,50 @@
+"""`gpuws ls`, `free` and `doctor` in a terminal."""
+
+import json
+
+from harness import BACKEND, PRELUDE, eventually
+
+LEAVE = """
+import gpuws
+for name in "ab": gpuws.workspace().declare(name, lambda: gpuws.xp.ones((2, 3), "f4"), keep=True)
+"""
+
+
+def gpuws(lab, *arguments, code=0):
+    finished = lab.python("-m", "gpuws", *arguments)
+    assert finished.returncode == code and "Traceback" not in finished.stderr, finished.stderr
+    return (finished.stdout + finished.stderr).strip()
+
+
+def test_with_no_keeper(lab):
+    assert gpuws(lab) == gpuws(lab, "ls") == "The keeper holds nothing."
+    assert json.loads(gpuws(lab, "ls", "--json")) == {"workspaces": []}
+    assert gpuws(lab, "free", "--all") == "Nothing is waiting."
+    assert "not running" in gpuws(lab, "doctor") and lab.keeper() is None
+
+
+def test_waiting_arrays_are_shown_and_freed(lab):
+    lab.script(LEAVE, GPUWS_WORKSPACE="job")
+    assert "job: 2.0 MiB, no process has it open\n  a  (2, 3)  float32  24 B  waiting, kept, until" in gpuws(lab, "ls")
+    (workspace,) = json.loads(gpuws(lab, "ls", "--json"))["workspaces"]
+    assert (workspace["name"], workspace["pid"], workspace["device_bytes"]) == ("job", None, 2 << 20)
+    array = workspace["arrays"][0]
+    assert (array["name"], array["shape"], array["dtype"], array["nbytes"]) == ("a", [2, 3], "float32", 24)
+    assert array["cards"][0].startswith("GPU-" if BACKEND == "cuda" else "host")
+    assert "holding 2 arrays" in gpuws(lab, "doctor")
+    assert "Say what to free" in gpuws(lab, "free", code=1)
+    assert "Did you mean job?" in gpuws(lab, "free", "jbo", code=1)
+    assert "no array c" in gpuws(lab, "free", "job", "a", "c", code=1)
+    assert gpuws(lab, "free", "job", "a") == "Freed a in job."
+    assert gpuws(lab, "free", "job") == "Freed b in job."
+    assert gpuws(lab, "ls") == "The keeper holds nothing."
+
+
+def test_an_open_workspace_gives_up_waiting_arrays_only(lab):
+    lab.script(LEAVE, GPUWS_WORKSPACE="job")
+    k = lab.kernel(load=False, GPUWS_WORKSPACE="job")
+    k.run(PRELUDE, "%gpu restore a")
+    assert "Use %gpu free there" in gpuws(lab, "free", "job", "a", code=1)
+    assert gpuws(lab, "free", "--all") == "Freed b in job."
+    eventually(lambda: k.value("[a.name for a in ws.snapshot().arrays]") == ["a"])
+    assert k.value("float(a.sum())") == 6
