@@ -61,10 +61,8 @@ def test_a_slice_of_a_temporary_costs_only_the_slice(k, meter):
 
 
 def test_temporaries_are_not_left_behind(k, meter):
-    k.run(
-        f"def work():\n    x = xp.ones({BIG // 4}, 'f4')\n    for _ in range(9): x = x * 2 + 1\n    return x.reshape(4, -1).T"
-    )
-    k.run("%gpu x = work()")
+    k.run(f"def work():\n    x = xp.ones({BIG // 4}, 'f4')\n    for _ in range(9): x = x * 2 + 1\n    return x")
+    k.run("%gpu x = work().reshape(4, -1).T")
     assert meter.arrays() == 1
     assert k.value("(x.shape[1], float(x[0, 0]), float(x[-1, -1]))") == (4, 1023, 1023)
 

@@ -1,7 +1,6 @@
 """Who holds a piece of memory, as a path that the user can type and a line that lets it go."""
 
 import bisect
-import collections
 import inspect
 import keyword
 import sys
@@ -13,7 +12,8 @@ from typing import Any, Generic, TypeVar
 from .._memory import foreign
 from .._process import identity, lasting_state
 from .frontend import Frontend
-from .search import Chain, Root, Search, Step, fields_of, instance_dict
+from .search import Chain, Root, Search
+from .steps import GONE, Step, instance_dict, is_a, take
 
 T = TypeVar("T")
 
@@ -21,7 +21,6 @@ QUICK_BUDGET = 100_000  # References; a few milliseconds.
 
 # These hold the hidden references, which are reported apart, or gpuws's own.
 _MACHINERY_PACKAGES = {"sys", "__main__", "gpuws", "IPython", "ipykernel"}
-_GONE = object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +58,7 @@ class Ranges(Generic[T]):
 
 
 def _module_dicts() -> dict[str, dict[str, Any]]:
-    modules = [(name, m) for name, m in list(sys.modules.items()) if type.__subclasscheck__(ModuleType, type(m))]
+    modules = [(name, m) for name, m in list(sys.modules.items()) if is_a(type(m), ModuleType)]
     return {name: members for name, module in modules if (members := instance_dict(module)) is not None}
 
 
@@ -152,32 +151,15 @@ def _describe(chain: Chain[Any], path: str, inside: str | None) -> str:
     return f"{what} in a module's global" if chain.root.module else what
 
 
-def _take(value: Any, step: Step) -> Any:
-    if step.kind == "vars":
-        return instance_dict(value)
-    if step.kind == "attribute":
-        attributes = instance_dict(value) or {}
-        if step.key in attributes:
-            return attributes[step.key]
-        return type(value) if step.key == "__class__" else dict(fields_of(value)).get(step.key, _GONE)
-    for base in (dict, list, tuple, collections.deque):
-        if type.__subclasscheck__(base, type(value)):
-            try:
-                return dict.get(value, step.key, _GONE) if base is dict else base.__getitem__(value, step.key)
-            except (IndexError, TypeError):
-                break
-    return _GONE
-
-
 def still_holds(holder: Holder, namespace: Mapping[str, Any], address: int, nbytes: int) -> bool:
     """Follow a holder's path again, which costs far less than a search."""
     if holder.hidden:
         return False
     module = sys.modules.get(holder.module or "")
-    value = instance_dict(module) if holder.module else namespace.get(holder.root, _GONE)
+    value = instance_dict(module) if holder.module else namespace.get(holder.root, GONE)
     for step in holder.steps:
         if step.kind == "inside":
             return identity(value) == step.source
-        value = _take(value, step)
+        value = take(value, step)
     allocation = foreign.allocation_of(value)
     return allocation is not None and address <= allocation.address < address + max(nbytes, 1)

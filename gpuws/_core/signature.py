@@ -1,12 +1,15 @@
 """What a declaration was, and what has changed since."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._process import once
 from . import files
+
+_UNKNOWN_OBJECTS = "unknown"
 
 
 def process_token() -> str:
@@ -44,7 +47,14 @@ class Differences:
 
 
 def record(text: str, inputs: Mapping[str, Input], stamps: dict[str, str]) -> Signature:
-    return Signature(text, {key: i.fingerprint(True) for key, i in inputs.items()}, stamps, process_token())
+    fingerprints = tuple((key, source.fingerprint(True)) for key, source in inputs.items())
+    return Signature(text, _shared_dict(fingerprints), _shared_dict(tuple(stamps.items())), process_token())
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_dict(items: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    """Thousands of arrays made alike can share their records, which are never changed in place."""
+    return dict(items)
 
 
 def compare(old: Signature, inputs: Mapping[str, Input]) -> Differences:
@@ -78,9 +88,6 @@ def compare(old: Signature, inputs: Mapping[str, Input]) -> Differences:
 
 def _other_objects(before: Fingerprint, now: Fingerprint) -> bool:
     return before.objects not in (now.objects, _UNKNOWN_OBJECTS)
-
-
-_UNKNOWN_OBJECTS = "unknown"
 
 
 def with_present_objects(old: Signature, inputs: Mapping[str, Input]) -> Signature:

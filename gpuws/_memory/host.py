@@ -9,7 +9,8 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from types import SimpleNamespace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
@@ -54,6 +55,16 @@ def _unnamed_file(directory: str) -> int:
     os.makedirs(directory, mode=0o700, exist_ok=True)
     with tempfile.TemporaryFile(dir=directory) as file:
         return os.dup(file.fileno())
+
+
+@dataclass(slots=True)
+class _Bytes:
+    address: int
+    length: int
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "data": (self.address, False), "shape": (self.length,), "typestr": "|u1"}
 
 
 def host_checksum(array: Array) -> int:
@@ -146,8 +157,7 @@ class HostBackend(Backend):
         return shutil.disk_usage(existing).free, f"the disk of {directory}"
 
     def make_owner(self, address: int, nbytes: int) -> Owner:
-        interface = {"version": 3, "data": (address, False), "shape": (max(nbytes, 1),), "typestr": "|u1"}
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return np.asarray(_Bytes(address, max(nbytes, 1)))
 
     def wrap(self, owner: Owner, address: int, device: int, layout: Layout) -> Array:
         return np.ndarray(layout.shape, layout.dtype, buffer=owner, order=layout.order)

@@ -23,8 +23,14 @@ def notebook_frames(namespace: dict[str, Any], thread: threading.Thread | None =
         frame = frame.f_back
 
 
-def is_function(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & CO_OPTIMIZED) or frame.f_code.co_name != "<module>"
+def is_inside_function(namespace: dict[str, Any]) -> bool:
+    """Whether the magic was written in a notebook function or class. A library may call it from anywhere."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in ("gpuws", "IPython"):
+        frame = frame.f_back
+    if frame is None or frame.f_globals is not namespace:
+        return False
+    return bool(frame.f_code.co_flags & CO_OPTIMIZED) or frame.f_locals is not namespace
 
 
 def is_in_loop(frame: FrameType) -> bool:

@@ -10,7 +10,7 @@ from inspect import CO_OPTIMIZED
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
-from .._core.search import instance_dict
+from .._core.steps import instance_dict
 from .._process import identity
 
 PLACEHOLDER = "<an array that gpuws has released>"

@@ -130,13 +130,12 @@ class GPUMagics:
 
     def _declare(self, source: Recipe, flags: Flags, quiet: bool) -> None:
         namespace = self._shell.user_ns
-        frames = list(callers.notebook_frames(namespace))
-        if frames and callers.is_function(frames[0]):
+        if callers.is_inside_function(namespace):
             raise Error(
                 f"%gpu cannot bind a name inside a function or class. Declare it at the top level, or write: "
                 f"{source.names[0]} = gpuws.workspace().declare({source.names[0]!r}, lambda: ...)"
             )
-        in_loop = any(map(callers.is_in_loop, frames))
+        in_loop = any(map(callers.is_in_loop, callers.notebook_frames(namespace)))
         defaults = {"xp": self._ws._storage.backend.xp, "gpuws": self._package}
         declaration = Declaration(
             source.names,

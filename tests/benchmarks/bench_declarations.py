@@ -6,13 +6,13 @@ import time
 from common import FILL_TO_80_GB, HEAP, LARGE, ON_GPU, GiB, gpuws_kernel, measure, ms, size, stock_kernel
 from harness import memory_in_use
 
-WORK = """
-def one(): return xp.ones({0}, 'f4')
+WORK = f"""
+def one(): return xp.ones({1 << 28 if ON_GPU else 1 << 24}, 'f4')
 def hundred():
-    x = xp.ones({1}, 'f4')
+    x = xp.ones({1 << 26 if ON_GPU else 1 << 21}, 'f4')
     for _ in range(50): x = x * 1.01 + 1
     return x
-""".format(*((1 << 28, 1 << 26) if ON_GPU else (1 << 24, 1 << 21)))
+"""
 
 MANY = """
 import resource, sys, psutil, numpy as np

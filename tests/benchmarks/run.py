@@ -15,7 +15,8 @@ from harness import Lab  # noqa: E402
 DESCRIBE = """
 import gpuws, os, platform
 (device,) = gpuws.workspace().snapshot().devices
-print(f"{device.name}, {gpuws.xp.__name__} {gpuws.xp.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores")
+print(f"{device.name}, {gpuws.xp.__name__} {gpuws.xp.__version__}", end=", ")
+print(f"Python {platform.python_version()}, {os.cpu_count()} cores")
 """
 
 
