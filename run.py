@@ -1,0 +1,79 @@
+#!/usr/bin/env python3
+"""Set gpuws up in .venv and use it. Needs only Python 3.11 or later.
+
+python run.py tour           open the tour in JupyterLab
+python run.py test           run the tests
+python run.py bench          run the benchmarks
+python run.py install ...    only install, with any further extras
+
+Other arguments go to JupyterLab, pytest or the benchmarks.
+"""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PROGRAMS = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin")
+PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
+
+COMMANDS = {
+    "tour": (["lab"], ["-m", "jupyterlab", "notebooks/tour.ipynb"]),
+    "test": (["test"], ["-m", "pytest"]),
+    "bench": (["test"], ["tests/benchmarks/run.py"]),
+}
+
+
+def cuda_extras() -> list[str]:
+    """The extra that suits the NVIDIA driver, if there is one."""
+    version = ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return []
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    major = version.value // 1000
+    return [f"cuda{min(major, 13)}"] if major >= 12 else []
+
+
+def install(extras: list[str]) -> None:
+    requirement = f".[{','.join(sorted({*extras, *cuda_extras()}))}]".removesuffix("[]")
+    digest = hashlib.sha256(requirement.encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    done = ENVIRONMENT / f"installed-{digest[:16]}"
+    if done.exists():
+        return
+    print(f"Installing {requirement} in {ENVIRONMENT}", flush=True)
+    if not (ENVIRONMENT / "made").exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=sys.platform != "win32")
+        (ENVIRONMENT / "made").touch()
+    if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", requirement], cwd=ROOT):
+        sys.exit("The installation failed. Mend what pip reports above, and run this again.")
+    done.touch()
+
+
+def main(command: str = "", *arguments: str) -> int:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("gpuws needs Python 3.11 or later.")
+    if command == "install":
+        install(list(arguments))
+        return 0
+    if command not in COMMANDS:
+        sys.exit(__doc__)
+    extras, program = COMMANDS[command]
+    install(extras)
+    if command == "tour" and hasattr(os, "geteuid") and os.geteuid() == 0:
+        program = [*program, "--allow-root"]  # As in most GPU containers.
+    os.chdir(ROOT)
+    os.environ["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ.get('PATH', '')}"
+    if sys.platform != "win32":
+        os.execv(PYTHON, [str(PYTHON), *program, *arguments])
+    return subprocess.call([PYTHON, *program, *arguments])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
