@@ -1,0 +1,142 @@
+"""What the panel's buttons do. These run on the main thread, between cells."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..._core import statistics
+from ..._core.ledger import Entry, Member
+from ..._core.snapshot import describe
+from ..._core.workspace import GPUWorkspace
+from ..._errors import Error
+from ..._memory import foreign
+from ..._units import format_list, format_size
+from . import encoding
+from .encoding import VARIABLE_PREFIX, Json
+
+_GONE = "That array has been replaced or freed since it was shown, so nothing was done."
+
+
+class DeviceBusy(Error):
+    """The action would have to wait for device work. It has not begun, and may be tried again."""
+
+
+class Actions:
+    def __init__(self, ws: GPUWorkspace) -> None:
+        self._ws = ws
+        self._storage = ws._storage
+        self._changes: dict[str, Callable[[Entry], str]] = {
+            "free": self._free,
+            "keep": self._keep,
+            "unkeep": self._unkeep,
+            "park": self._park,
+            "unpark": self._unpark,
+            "restore": self._restore,
+        }
+
+    def perform(self, action: str, row: str) -> Json:
+        """Act on the array whose id is `row`, and never on a later one of the same name."""
+        self._ws._catch_up()
+        if action == "holders":
+            return {"holders": self._holders(row)}
+        if action == "statistics":
+            return {"statistics": self._statistics(row)}
+        if action == "trim":
+            self._require_idle()
+            return {"text": f"Gave back {format_size(self._ws.trim())}."}
+        if action not in self._changes:
+            raise Error(f"The panel has no action called {action:.40}.")
+        entry = self._entry(row)
+        if entry.fate is not None:
+            raise Error(_GONE)
+        return {"text": self._changes[action](entry)}
+
+    def _entry(self, id_: str) -> Entry:
+        with self._storage.lock:
+            entry = next((entry for entry in self._storage.ledger.entries() if entry.id == id_), None)
+        if entry is None:
+            raise Error(_GONE)
+        return entry
+
+    def _require_idle(self) -> None:
+        backend = self._storage.backend
+        if error := backend.fatal_error():
+            raise Error(f"The CUDA context is ruined ({error}). Restart the kernel.")
+        if not all(map(backend.wait_idle, filter(backend.has_context, backend.active_devices()))):
+            raise DeviceBusy("The device is busy. Try again when its work is done.")
+
+    def _free(self, entry: Entry) -> str:
+        size = format_size(entry.nbytes())
+        self._ws._free([entry.name], unbind=True)
+        if not entry.nbytes():
+            return f"Freed {entry.name} ({size})."
+        if not entry.live_members():
+            return f"{entry.name} goes back when earlier device work ends."
+        paths = [holder.path for holder in self._ws._overview.explain([entry])[0].holders]
+        return f"{entry.name} is out of the workspace, but {format_list(paths, 3) or 'something'} still holds it."
+
+    def _keep(self, entry: Entry) -> str:
+        self._ws.keep(entry.name)
+        return f"Kept {entry.name}: it will outlive its variable and a restart."
+
+    def _unkeep(self, entry: Entry) -> str:
+        if not entry.waiting and not entry.is_bound():  # Only Free, which asks first, may destroy an array.
+            raise Error(f"{entry.name} has no variable, so it might be lost. Use Free, or %gpu unkeep {entry.name}")
+        self._ws.unkeep(entry.name)
+        return f"{entry.name} is no longer kept."
+
+    def _park(self, entry: Entry) -> str:
+        self._require_idle()
+        return f"Parked {format_list(self._ws.park(entry.name)) or 'nothing'}."
+
+    def _unpark(self, entry: Entry) -> str:
+        self._require_idle()
+        return f"Unparked {format_list(self._ws.unpark(entry.name)) or 'nothing'}."
+
+    def _restore(self, entry: Entry) -> str:
+        variables = self._storage.frontend.variables()
+        if entry.name in variables and not entry.is_value(variables[entry.name]):
+            raise Error(f"The name {entry.name} is in use. %gpu restore {entry.name} overwrites it.")
+        self._ws.restore(entry.name)
+        return f"Restored {entry.name}{', which may be half-written' if entry.rescued else ''}."
+
+    def _holders(self, row: str) -> Json:
+        if row.startswith(VARIABLE_PREFIX):
+            return encoding.holders(self._ws._overview.why(row.removeprefix(VARIABLE_PREFIX)))
+        return encoding.holders(self._ws._overview.explain([self._entry(row.partition("/")[0])])[0])
+
+    def _statistics(self, row: str) -> Json:
+        self._require_idle()
+        backend = self._storage.backend
+        array = (
+            self._variable(row.removeprefix(VARIABLE_PREFIX)) if row.startswith(VARIABLE_PREFIX) else self._array(row)
+        )
+        allocation = foreign.allocation_of(array)
+        with backend.using((allocation and allocation.device) or 0):
+            return encoding.statistics(statistics.summarise(array, backend.xp))
+
+    def _variable(self, name: str) -> Any:
+        value, xp = self._storage.frontend.variables().get(name), self._storage.backend.xp
+        array = foreign.as_native(value, xp) if foreign.family_of(type(value)) else None
+        if not isinstance(array, xp.ndarray):
+            raise Error(_GONE)
+        return array
+
+    def _array(self, row: str) -> Any:
+        entry = self._entry(row.partition("/")[0])
+        with self._storage.transaction():
+            member = _member(entry, row)
+            self._storage.arrays_of(entry)  # Maps it, if it is waiting.
+            array = member.array(self._storage.backend) if member.state == "live" else None
+        if array is None:
+            raise Error(_GONE)
+        return array
+
+
+def _member(entry: Entry, row: str) -> Member:
+    if not entry.is_dict:
+        return entry.members[0]
+    shown = (member for member in entry.members if member.state != "released")
+    for member, info in zip(shown, describe(entry).members, strict=True):
+        if encoding.member_id(entry.id, info.id) == row:
+            return member
+    raise Error("A dict has no statistics of its own. Open one of its arrays." if row == entry.id else _GONE)

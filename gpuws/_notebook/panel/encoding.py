@@ -1,0 +1,158 @@
+"""The workspace's data as JSON for the browser. `nbextension/types.d.ts` describes the same shapes.
+
+Text that comes from the user is clipped, so that no single item can make a message large.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ..._core.report import printable, shape_text
+from ..._core.snapshot import ArrayInfo, DeviceInfo, Explanation, Snapshot, VariableInfo
+from ..._core.statistics import HeatMap, Statistics
+from ..._core.timeline import CellRecord
+from ..._units import format_moment
+
+Json = dict[str, Any]
+
+VARIABLE_PREFIX = "variable "
+_MOST_HOLDERS = 12
+_SHADES = 255
+
+
+def _line(text: str, most: int = 256) -> str:
+    text = printable(text[: most + 1])
+    return text if len(text) <= most else f"{text[:most]}…"
+
+
+def _lines(text: str, most: int = 1500) -> str:
+    shown = "\n".join(map(printable, text[: most + 1].expandtabs(4).split("\n")))
+    return shown if len(shown) <= most else f"{shown[:most]}…"
+
+
+def _device(device: DeviceInfo) -> Json:
+    parts = dict.fromkeys(("workspace", "waiting", "variable", "cache", "other"), 0)
+    for part in device.parts:
+        parts[part.kind] += part.nbytes
+    # Host arrays that were never written to count in full, though the system has given them no pages.
+    other_is_known = device.free_bytes is not None and device.total_bytes is not None and parts["other"] >= 0
+    return {
+        "index": device.index,
+        "name": device.name,
+        "total": device.total_bytes,
+        "utilisation": device.utilisation,
+        "parts": {**parts, "other": parts["other"] if other_is_known else None, "free": device.free_bytes},
+    }
+
+
+def summary(snapshot: Snapshot) -> Json:
+    return {
+        "backend": snapshot.backend,
+        "devices": [_device(device) for device in snapshot.devices],
+        "used": snapshot.device_bytes,
+        "capacity": snapshot.capacity,
+        "parked": snapshot.parked_bytes,
+        "pending": snapshot.pending_bytes,
+        "pinned": None,
+        "fatalError": snapshot.fatal_error,
+    }
+
+
+def array_rows(info: ArrayInfo) -> Iterator[tuple[str, Json]]:
+    """The array's row by its id, and one for each member of a dict."""
+    yield info.id, _array_row(info, None)
+    for member in info.members:
+        yield member_id(info.id, member.id), _array_row(member, info.id)
+
+
+def member_id(parent: str, full_id: str) -> str:
+    """A member's own id holds its key, which may be of any length."""
+    return f"{parent}/{hash(full_id):x}"
+
+
+def _array_row(info: ArrayInfo, parent: str | None) -> Json:
+    holders = [path for path in info.holders if info.dropped or path != info.name]
+    optional = {
+        "parent": parent,
+        "isDict": bool(info.members),
+        "kept": info.kept,
+        "rescued": info.rescued,
+        "dropped": info.dropped,
+        "parked": info.parked,
+        "device": info.device,
+        "holders": [_line(path, 100) for path in holders[:3]],
+        "moreHolders": max(len(holders) - 3, 0),
+        "declaration": None if parent else _lines(info.declaration or ""),
+        "madeIn": info.made_in,
+        "namedIn": info.named_in,
+        "expires": info.expires and format_moment(info.expires),
+    }
+    return {
+        "name": _line(info.name),
+        "shape": shape_text(info),
+        "count": math.prod(info.shape),
+        "dtype": _line(info.dtype),
+        "size": info.nbytes,
+        "location": info.location,
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def variable_row(info: VariableInfo) -> tuple[str, Json]:
+    """Views of one allocation share a row, which goes by the first of their names."""
+    return VARIABLE_PREFIX + _line(info.name.partition(", ")[0]), {
+        "name": _line(info.name),
+        "shape": str(info.shape),
+        "count": math.prod(info.shape or ()),
+        "dtype": _line(info.dtype or ""),
+        "size": info.nbytes,
+        "location": "device",
+        "device": info.device,
+        "family": info.family,
+    }
+
+
+def cell(record: CellRecord) -> Json:
+    return {**record._asdict(), "caption": printable(record.caption)}
+
+
+def holders(explanation: Explanation) -> Json:
+    shown = explanation.holders[:_MOST_HOLDERS]
+    return {
+        "holders": [
+            {"path": _line(h.path, 100), "what": _line(h.what, 80), "release": _line(h.release)} for h in shown
+        ],
+        "more": len(explanation.holders) - len(shown),
+        "note": "" if shown else _lines(explanation.text),
+    }
+
+
+def _number(value: float | None) -> str | None:
+    """As text, because JavaScript would round a large integer."""
+    return None if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def _heat_map(heat_map: HeatMap) -> Json | None:
+    finite = [value for row in heat_map.values for value in row if math.isfinite(value)]
+    if not finite:
+        return None
+    low, high = min(finite), max(finite)
+    half_range = (high / 2 - low / 2) or 1.0
+    shades = [
+        [round((value / 2 - low / 2) / half_range * _SHADES) if math.isfinite(value) else -1 for value in row]
+        for row in heat_map.values
+    ]
+    return {"index": heat_map.index, "low": _number(low), "high": _number(high), "shades": shades}
+
+
+def statistics(found: Statistics) -> Json:
+    return {
+        "minimum": _number(found.minimum),
+        "maximum": _number(found.maximum),
+        "mean": _number(found.mean),
+        "nans": found.nans,
+        "infinities": found.infinities,
+        "histogram": found.histogram,
+        "heatMap": found.heat_map and _heat_map(found.heat_map),
+        "ofMagnitudes": found.of_magnitudes,
+    }

@@ -1,0 +1,88 @@
+"""An open panel: its widget, the static table that stands in for it, and who sends what when."""
+
+import atexit
+import os
+from typing import Any
+
+from IPython.display import display
+
+from ..._core.snapshot import ArrayInfo, Snapshot
+from ..._core.timeline import Timeline
+from ..._core.workspace import GPUWorkspace
+from .. import tables
+from ..notebook import Notebook
+from .actions import Actions
+from .clicks import Click, Clicks
+from .encoding import Json
+from .poller import Poller
+from .publisher import Publisher
+
+
+class LivePanel:
+    def __init__(self, shell: Any, ws: GPUWorkspace, notebook: Notebook, timeline: Timeline) -> None:
+        from .widget import PanelWidget
+
+        self.closed = False
+        self._notebook = notebook
+        self._table_id = f"gpuws-table-{os.urandom(6).hex()}"
+        self._tabled: tuple[ArrayInfo, ...] | None = None  # What the static table lists, once there is one.
+        self.widget = PanelWidget(self._table_id, self._stop)
+        self._publisher = Publisher(ws, notebook, timeline, self.widget.send)
+        self._clicks = Clicks(Actions(ws), notebook, shell.kernel.io_loop, self._answer)
+        self._poller = Poller(ws, notebook, timeline, lambda: self._publisher.publish(sure=False))
+        atexit.register(self._poller.stop)  # It must not be inside the driver when the interpreter ends.
+        self.widget.on_msg(self._receive)
+        self._publisher.publish(sure=True, everything=True)
+
+    def show(self) -> None:
+        """The table is an output of its own, because a saved widget's other formats are never shown."""
+        snapshot = self._publisher.publish(sure=True)
+        display(self.widget)
+        self._show_table(snapshot, update=False)
+
+    def close(self) -> None:
+        self.widget.close()
+
+    def cell_began(self) -> None:
+        self._publisher.publish_status()
+        self._poller.wake()
+
+    def cell_ended(self) -> None:
+        self._poller.wake()
+        self._clicks.run_waiting()
+        self._refresh()
+
+    def _stop(self) -> None:
+        self.closed = True
+        self._clicks.clear()
+        self._poller.stop()
+        atexit.unregister(self._poller.stop)
+
+    def _publish(self, everything: bool = False) -> None:
+        self._publisher.publish(sure=True, everything=everything)
+
+    def _refresh(self) -> None:
+        snapshot = self._publisher.publish(sure=True)
+        if self._tabled is not None and snapshot.arrays != self._tabled:
+            self._show_table(snapshot, update=True)
+
+    def _show_table(self, snapshot: Snapshot, update: bool) -> None:
+        self._tabled = snapshot.arrays
+        display(tables.as_bundle(snapshot, self._table_id), raw=True, display_id=self._table_id, update=update)
+
+    def _answer(self, answer: Json) -> None:
+        # The rows go first, so that an answer never stands beside a stale row.
+        self._notebook._guarded(self._publish)
+        self.widget.send(answer)
+
+    def _receive(self, widget: object, message: Any, buffers: object) -> None:
+        """May run on a subshell's thread, in the middle of a cell."""
+        self._poller.wake()
+        match message:
+            case {"type": "hello"}:
+                self._notebook._guarded(self._publish, True)
+            case {"type": "ping"}:
+                self._notebook._guarded(self._publish)
+                self.widget.send({"type": "pong"})
+            case {"type": "click", "request": str(request), "action": str(action), "row": str(row)}:
+                self._clicks.add(Click(request, action, row))

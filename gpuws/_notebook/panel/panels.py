@@ -1,0 +1,88 @@
+"""The panel's place in the shell: its cell hooks, and showing it.
+
+There is one widget, however often it is shown, so running `%gpu panel` again adds only a view.
+"""
+
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from ..._core.timeline import Timeline, measure
+from ..._core.workspace import GPUWorkspace
+from ..._errors import Error
+from ..._process import once
+from .. import tables
+from ..notebook import Notebook
+from .live import LivePanel
+
+_ON_SHELL = "_gpuws_panels"
+
+
+class Panels:
+    def __init__(self, shell: Any, ws: GPUWorkspace, notebook: Notebook) -> None:
+        self._shell = shell
+        self._ws = ws
+        self._notebook = notebook
+        self._timeline = once("timeline", Timeline)
+        self._live: LivePanel | None = None
+        # Registered after the notebook's own hooks, so these see the workspace once it has been swept.
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        setattr(shell, _ON_SHELL, self)
+
+    def show(self) -> None:
+        if getattr(self._shell, "kernel", None) is None:
+            display(tables.as_bundle(self._ws.snapshot()), raw=True)
+        else:
+            self._open().show()
+
+    def widget(self) -> Any:
+        if getattr(self._shell, "kernel", None) is None:
+            raise Error("The panel is a widget, which needs a Jupyter kernel. %gpu ls prints its table.")
+        return self._open().widget
+
+    def close(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
+        self._shell.events.unregister("post_run_cell", self._after_cell)
+        delattr(self._shell, _ON_SHELL)
+        if self._live is not None:
+            self._live.close()
+
+    def _open(self) -> LivePanel:
+        self._ws.snapshot()  # Starts the backend here, where a failure is the cell's error.
+        if self._live is None or self._live.closed:
+            self._live = LivePanel(self._shell, self._ws, self._notebook, self._timeline)
+        return self._live
+
+    def _watching(self) -> LivePanel | None:
+        return None if self._live is None or self._live.closed else self._live
+
+    def _before_cell(self, info: Any) -> None:
+        self._notebook._guarded(self._begin, info.raw_cell or "")
+
+    def _after_cell(self, result: Any) -> None:
+        if not self._notebook.is_busy:  # Otherwise it was a cell within a cell.
+            self._notebook._guarded(self._end)
+
+    def _begin(self, source: str) -> None:
+        live = self._watching()
+        # With no panel open, one reading for each cell has to do.
+        usage = measure(self._ws._storage, self._ws._ladder.hook) if live else None
+        self._timeline.begin(self._notebook.cell, source, usage)
+        if live:
+            live.cell_began()
+
+    def _end(self) -> None:
+        live = self._watching()
+        self._timeline.end(measure(self._ws._storage, self._ws._ladder.hook), sampled=live is not None)
+        if live:
+            live.cell_ended()
+
+
+def panel() -> Any:
+    """Return the memory panel as an ipywidgets widget, to put in a layout of your own."""
+    panels = getattr(get_ipython(), _ON_SHELL, None)
+    if panels is None:
+        raise Error("The panel needs the extension. Run %load_ext gpuws in a notebook first.")
+    return panels.widget()

@@ -1,0 +1,80 @@
+"""Turning snapshots and the timeline into the items that the browser shows."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..._core.snapshot import ArrayInfo, Snapshot
+from ..._core.timeline import CellRecord, Timeline
+from ..._core.workspace import GPUWorkspace
+from ..notebook import Notebook
+from . import encoding
+from .feed import Feed
+
+
+class Publisher:
+    """May be called from any thread. It reads bookkeeping only, and never waits for the device."""
+
+    def __init__(
+        self, ws: GPUWorkspace, notebook: Notebook, timeline: Timeline, send: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._ws = ws
+        self._notebook = notebook
+        self._timeline = timeline
+        self._lock = threading.RLock()
+        self._feed = Feed(send)
+        self._arrays: tuple[ArrayInfo, ...] = ()
+        self._rows: dict[str, tuple[ArrayInfo, list[str]]] = {}  # By id, with the keys of its items.
+        self._variables: set[str] = set()
+        self._cells: dict[str, CellRecord] = {}
+
+    def publish(self, sure: bool, everything: bool = False) -> Snapshot:
+        """`sure` says that this thread's messages always arrive."""
+        with self._lock:
+            snapshot = self._ws._overview.snapshot()
+            self._feed.put("summary", encoding.summary(snapshot))
+            self._put_arrays(snapshot.arrays)
+            self._put_variables(snapshot)
+            self._put_cells()
+            self._put_status()
+            self._feed.flush(sure, everything)
+            return snapshot
+
+    def publish_status(self) -> None:
+        with self._lock:
+            self._put_status()
+            self._feed.flush(sure=False)
+
+    def _put_status(self) -> None:
+        self._feed.put("status", {"busy": self._notebook.is_busy, "cell": self._notebook.cell})
+
+    def _put_arrays(self, arrays: tuple[ArrayInfo, ...]) -> None:
+        if arrays is self._arrays:
+            return
+        earlier, rows = self._rows, {}
+        for info in arrays:
+            known = earlier.get(info.id)
+            if known is None or known[0] != info:
+                items = {f"row:{id_}": row for id_, row in encoding.array_rows(info)}
+                self._feed.drop(key for key in (known[1] if known else ()) if key not in items)
+                for key, row in items.items():
+                    self._feed.put(key, row)
+                known = info, list(items)
+            rows[info.id] = known
+        self._feed.drop(key for id_ in earlier.keys() - rows.keys() for key in earlier[id_][1])
+        self._arrays, self._rows = arrays, rows
+
+    def _put_variables(self, snapshot: Snapshot) -> None:
+        rows = {f"row:{id_}": row for id_, row in map(encoding.variable_row, snapshot.variables)}
+        self._feed.drop(self._variables - rows.keys())
+        for key, row in rows.items():
+            self._feed.put(key, row)
+        self._variables = set(rows)
+
+    def _put_cells(self) -> None:
+        cells = {f"cell:{record.serial}": record for record in self._timeline.records()}
+        self._feed.drop(self._cells.keys() - cells.keys())
+        for key, record in cells.items():
+            if self._cells.get(key) is not record:
+                self._feed.put(key, encoding.cell(record))
+        self._cells = cells

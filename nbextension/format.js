@@ -1,0 +1,61 @@
+// Figures as people read them. Sizes are written as the kernel writes them.
+
+/** @import { Row } from "./types" */
+
+/** @param {number | null} bytes */
+export function size(bytes) {
+  if (bytes === null) return "unavailable";
+  if (Math.abs(bytes) < 1024) return `${bytes} B`;
+  const units = ["KiB", "MiB", "GiB", "TiB"];
+  let value = bytes / 1024;
+  while (Math.abs(value) >= 1023.95 && units.length > 1) {
+    value /= 1024;
+    units.shift();
+  }
+  return `${value.toFixed(1)} ${units[0]}`;
+}
+
+/** @param {number} bytes */
+export function change(bytes) {
+  return bytes ? `${bytes > 0 ? "+" : "−"}${size(Math.abs(bytes))}` : "no change";
+}
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
+  return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
+}
+
+/**
+ * @param {number} count
+ * @param {string} noun
+ */
+export function plural(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** @param {number | null | undefined} number */
+export function cell(number) {
+  return number ? `[${number}]` : "";
+}
+
+/**
+ * What is worth saying about a row, each remark with the kind that styles it.
+ * @param {Row} row
+ * @returns {[kind: string, text: string][]}
+ */
+export function notes(row) {
+  const holders = row.holders && `held by ${row.holders.join(", ")}${row.moreHolders ? ` +${row.moreHolders}` : ""}`;
+  /** @type {[string, string | false | undefined][]} */
+  const remarks = [
+    ["kept", !row.parent && row.kept && "kept"],
+    ["rescued", !row.parent && row.rescued && "rescued"],
+    ["held", row.dropped && row.location !== "pending" && (holders ?? "still held")],
+    ["plain", !row.dropped && !row.parent && holders],
+    ["plain", row.location === "pending" && "awaits device work"],
+    ["plain", row.location === "waiting" && row.parked && "parked"],
+    ["plain", !row.parent && row.expires && `until ${row.expires}`],
+    ["plain", row.family],
+  ];
+  return remarks.flatMap(([kind, text]) => (text ? [[kind, text]] : []));
+}

@@ -1,0 +1,158 @@
+// The browser's copy of the workspace, and the conversation with the kernel. All views of a panel share one.
+
+/** @import { Action, Answer, Cell, Message, Model, Row, Status, Summary } from "./types" */
+
+const HELLO_MS = 200;
+const PING_MS = 30_000;
+const SILENCE_MS = 5_000;
+const QUEUED_MS = 400;
+
+/** @typedef {{ action: Action, row: string, queued: boolean, settle: (answer: Answer) => void }} Request */
+
+export class Store {
+  /** @type {Summary | null} */
+  summary = null;
+  /** @type {Status} */
+  status = { busy: false, cell: null };
+  /** @type {Map<string, Row>} */
+  rows = new Map();
+  /** @type {Map<string, Cell>} */
+  cells = new Map();
+  /** @type {Map<string, Request>} */
+  requests = new Map();
+  /** Rises whenever a row comes, goes or changes. */
+  rowsVersion = 0;
+  connected = true;
+  /** Whether the kernel has sent everything, and not only changes. */
+  complete = false;
+
+  #model;
+  /** @type {Set<() => void>} */
+  #views = new Set();
+  #resetting = false;
+  #silence = 0;
+  #pings = setInterval(() => this.#ping(), PING_MS);
+  #onVisible = () => this.#ping();
+
+  /** @param {Model} model */
+  constructor(model) {
+    this.#model = model;
+    model.on("msg:custom", (message) => this.#receive(message));
+    // Jupyter's widget managers say this when the kernel restarts. Elsewhere an unanswered ping does.
+    model.on("comm_live_update", () => this.#disconnect());
+    document.addEventListener("visibilitychange", this.#onVisible);
+  }
+
+  close() {
+    clearInterval(this.#pings);
+    clearTimeout(this.#silence);
+    document.removeEventListener("visibilitychange", this.#onVisible);
+  }
+
+  /**
+   * @param {() => void} onChange
+   * @returns {() => void} Ends the subscription.
+   */
+  subscribe(onChange) {
+    this.#views.add(onChange);
+    // A new panel is sent everything unasked. One in a reloaded page has to ask.
+    setTimeout(() => (this.complete || this.#resetting ? undefined : this.#ping()), HELLO_MS);
+    return () => this.#views.delete(onChange);
+  }
+
+  /**
+   * @param {Action} action
+   * @param {string} row The id of the very array that is shown.
+   * @returns {Promise<Answer>}
+   */
+  request(action, row = "") {
+    return new Promise((settle) => {
+      if (!this.connected) return settle({ error: "The kernel is disconnected." });
+      const id = Math.random().toString(36).slice(2); // Other browser tabs hear the answer too.
+      const request = { action, row, queued: this.status.busy, settle };
+      this.requests.set(id, request);
+      setTimeout(() => {
+        request.queued ||= this.status.busy; // A cell may have begun just before the click.
+        this.#notify();
+      }, QUEUED_MS);
+      this.#send({ type: "click", request: id, action, row });
+      this.#notify();
+    });
+  }
+
+  /** @param {string} row */
+  requestsFor(row) {
+    return [...this.requests.values()].filter((request) => request.row === row);
+  }
+
+  /** @param {Message} message */
+  #receive(message) {
+    clearTimeout(this.#silence);
+    this.connected = true;
+    if (message.type === "answer") {
+      this.requests.get(message.request)?.settle(message);
+      this.requests.delete(message.request);
+    } else if (message.type === "items") {
+      if (message.reset) this.#reset();
+      for (const [key, value] of Object.entries(message.items)) this.#apply(key, value);
+      if (message.more) return;
+      this.complete ||= this.#resetting;
+      this.#resetting = false;
+      if (!this.status.busy) for (const request of this.requests.values()) request.queued = false;
+    }
+    this.#notify();
+  }
+
+  #reset() {
+    this.rows.clear();
+    this.cells.clear();
+    this.rowsVersion += 1;
+    this.#resetting = true;
+  }
+
+  /**
+   * @param {string} key
+   * @param {any} value Null if the item is gone.
+   */
+  #apply(key, value) {
+    if (key === "summary") this.summary = value;
+    else if (key === "status") this.status = value;
+    else if (key.startsWith("row:")) {
+      const id = key.slice("row:".length);
+      if (value) this.rows.set(id, { ...value, id });
+      else this.rows.delete(id);
+      this.rowsVersion += 1;
+    } else if (value) this.cells.set(key, value);
+    else this.cells.delete(key);
+  }
+
+  /** Also tells the kernel that somebody is looking, without which its updates stop between cells. */
+  #ping() {
+    if (!this.#views.size || !this.connected) return;
+    if (this.complete && (document.hidden || this.status.busy)) return;
+    this.#send({ type: this.complete ? "ping" : "hello" });
+    clearTimeout(this.#silence);
+    // A kernel that is at work answers late.
+    this.#silence = setTimeout(() => this.status.busy || this.requests.size || this.#disconnect(), SILENCE_MS);
+  }
+
+  /** @param {object} message */
+  #send(message) {
+    try {
+      this.#model.send(message);
+    } catch {
+      this.#disconnect(); // The kernel has been shut down.
+    }
+  }
+
+  #disconnect() {
+    this.connected = false;
+    for (const { settle } of this.requests.values()) settle({ error: "The kernel went away before it answered." });
+    this.requests.clear();
+    this.#notify();
+  }
+
+  #notify() {
+    for (const onChange of this.#views) onChange();
+  }
+}

@@ -1,0 +1,112 @@
+// What the kernel sends. gpuws/_notebook/panel/encoding.py makes these; null means unavailable.
+
+export type PartKind = "workspace" | "waiting" | "variable" | "cache" | "other" | "free";
+
+export interface Device {
+  index: number;
+  name: string;
+  total: number | null;
+  utilisation: number | null;
+  parts: Record<PartKind, number | null>;
+}
+
+export interface Summary {
+  backend: "cuda" | "host";
+  devices: Device[];
+  used: number;
+  capacity: number | null;
+  parked: number;
+  pending: number;
+  pinned: number | null;
+  fatalError: string | null;
+}
+
+export interface Status {
+  busy: boolean;
+  cell: number | null;
+}
+
+export interface Row {
+  id: string;
+  name: string;
+  shape: string;
+  count: number;
+  dtype: string;
+  size: number;
+  location: "device" | "parked" | "waiting" | "pending";
+  /** The id of the dict that this is a member of. */
+  parent?: string;
+  /** Only an ordinary variable has one. */
+  family?: string;
+  isDict?: boolean;
+  kept?: boolean;
+  rescued?: boolean;
+  dropped?: boolean;
+  parked?: boolean;
+  device?: number;
+  holders?: string[];
+  moreHolders?: number;
+  declaration?: string;
+  madeIn?: number;
+  namedIn?: number;
+  expires?: string;
+}
+
+export type Usage = [workspace: number, other: number];
+
+export interface Cell {
+  serial: number;
+  number: number | null;
+  caption: string;
+  before: Usage;
+  after: Usage;
+  samples: Usage[];
+  peak: number | null;
+  seconds: number | null;
+}
+
+export interface Holders {
+  holders: { path: string; what: string; release: string }[];
+  more: number;
+  note: string;
+}
+
+export interface HeatMap {
+  index: string;
+  low: string;
+  high: string;
+  /** From 0 to 255, or -1 where the value is not finite. */
+  shades: number[][];
+}
+
+export interface Statistics {
+  minimum: string | null;
+  maximum: string | null;
+  mean: string | null;
+  nans: number;
+  infinities: number;
+  histogram: number[];
+  heatMap: HeatMap | null;
+  ofMagnitudes: boolean;
+}
+
+export type Action = "free" | "keep" | "unkeep" | "park" | "unpark" | "restore" | "trim" | "holders" | "statistics";
+
+export interface Answer {
+  text?: string;
+  error?: string;
+  holders?: Holders;
+  statistics?: Statistics;
+}
+
+export type Message =
+  | { type: "items"; items: Record<string, Summary | Status | Row | Cell | null>; reset: boolean; more: boolean }
+  | ({ type: "answer"; request: string } & Answer)
+  | { type: "pong" };
+
+/** The part of anywidget's model that the panel uses. */
+export interface Model {
+  get(name: "table_class"): string;
+  on(event: string, callback: (message: Message) => void): void;
+  send(message: object): void;
+}
