@@ -138,7 +138,7 @@ export class Details {
 
   /** @param {Row} row */
   async #askForHolders(row) {
-    const state = JSON.stringify([row.id, row.kept, row.dropped, row.location, row.family && row.name]);
+    const state = JSON.stringify([row.id, row.kept, row.dropped, row.location, row.name, row.namedIn, row.holders]);
     if (state === this.#holdersOf) return;
     this.#holdersOf = state;
     const answer = await this.#store.request("holders", row.id);
@@ -205,7 +205,7 @@ export class Details {
         "li",
         {},
         html("code", {}, path),
-        html("span", "gw-quiet", ` ${what}; to let go: `),
+        html("span", "gw-quiet", ` (${what}), released by `),
         html("code", "gw-release", release),
       ),
     );

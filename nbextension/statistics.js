@@ -66,7 +66,11 @@ export function drawStatistics(statistics) {
   return html(
     "div",
     "gw-statistics",
-    html("dl", {}, ...figures.flatMap(([label, value]) => [html("dt", {}, label), html("dd", {}, value)])),
+    html(
+      "div",
+      "gw-moments",
+      ...figures.map(([label, value]) => html("div", {}, html("span", "gw-quiet", `${label} `), value)),
+    ),
     histogram.length > 0 && drawHistogram(statistics),
     heatMap && drawHeatMap(heatMap),
   );

@@ -229,7 +229,6 @@ export class Table {
     } else if (event.key === "Delete") this.#onOpen(row.id, true);
     else return;
     event.preventDefault();
-    event.stopPropagation();
   }
 
   /** @param {number} index */

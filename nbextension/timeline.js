@@ -6,7 +6,7 @@ import * as format from "./format.js";
 /** @import { Store } from "./store.js" */
 /** @import { Cell, Usage } from "./types" */
 
-const HEIGHT = 116;
+const HEIGHT = 132;
 const TOP = 18;
 const BASE = HEIGHT - 18;
 const AXIS_WIDTH = 54;

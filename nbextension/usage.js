@@ -25,8 +25,8 @@ function figure(label, value, meaning, kind) {
   return html(
     "div",
     { class: "gw-figure", title: meaning },
-    html("dt", {}, kind && html("span", `gw-swatch gw-part-${kind}`), label),
-    html("dd", value === "unavailable" ? "gw-unavailable" : {}, value),
+    html("div", "gw-term", kind && html("span", `gw-swatch gw-part-${kind}`), label),
+    html("div", value === "unavailable" ? "gw-unavailable" : "gw-amount", value),
   );
 }
 
@@ -67,7 +67,7 @@ function deviceBlock({ index, name, total, utilisation, parts }, summary) {
       "div",
       "gw-legend",
       html(
-        "dl",
+        "div",
         "gw-figures",
         ...shown.map(([kind, label, meaning]) => figure(label, size(parts[kind]), meaning, kind)),
       ),
@@ -79,7 +79,7 @@ function deviceBlock({ index, name, total, utilisation, parts }, summary) {
 /** @param {Summary} summary */
 function beside({ parked, pinned, pending, used, capacity }) {
   return html(
-    "dl",
+    "div",
     "gw-figures gw-beside",
     capacity !== null && figure("Capacity", `${size(used)} of ${size(capacity)}`, "The cap on the workspace"),
     pending > 0 && figure("Pending", size(pending), "Goes back when earlier device work ends"),

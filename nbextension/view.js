@@ -33,8 +33,7 @@ export class View {
   #tableClass;
   element = html(
     "div",
-    // Jupyter would take these keys for its own commands, and MathJax would typeset a name with dollar signs.
-    { class: "gw-panel tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" },
+    "gw-panel tex2jax_ignore mathjax_ignore", // MathJax would typeset a name between dollar signs.
     html("div", "gw-line gw-header", html("span", "gw-brand", "gpuws"), this.#backend, this.#status, this.#trim),
     this.#warnings,
     this.#content,
@@ -60,11 +59,7 @@ export class View {
       () => this.#table.focus(),
     );
     this.#content.append(this.#usage.element, this.#timeline.element, this.#table.element, this.#details.element);
-    this.element.addEventListener("keydown", (event) => {
-      if (event.key !== "Escape" || this.#details.element.hidden) return;
-      this.#details.escape();
-      this.#draw();
-    });
+    this.element.addEventListener("keydown", (event) => this.#onKey(event));
   }
 
   /** @returns {() => void} Stops it. */
@@ -89,6 +84,17 @@ export class View {
     const answer = await this.#store.request(action, row);
     this.#answers = [...this.#answers, answer].slice(-MOST_NOTICES);
     this.#drawSoon();
+  }
+
+  /** @param {KeyboardEvent} event */
+  #onKey(event) {
+    if (event.key === "Escape") {
+      if (this.#details.element.hidden) return;
+      this.#details.escape();
+      this.#draw();
+    }
+    // Jupyter would take a plain key for a command on the cell. Saving and running a cell stay its own.
+    if (!event.ctrlKey && !event.metaKey && !(event.shiftKey && event.key === "Enter")) event.stopPropagation();
   }
 
   #drawSoon() {

@@ -48,9 +48,8 @@ def open_browser():
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=WAIT_MS / 2)
-    with sync_playwright() as playwright:
-        with contextlib.closing(playwright.chromium.launch(executable_path=chromium())) as browser:
-            yield browser
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium()) as browser:
+        yield browser
 
 
 class Server:

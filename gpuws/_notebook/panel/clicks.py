@@ -4,6 +4,7 @@ A click may arrive on a subshell's thread, or while a cell awaits. Either way it
 main thread, so that no cell can start in the middle of it.
 """
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -40,7 +41,10 @@ class Clicks:
 
     def add(self, click: Click) -> None:
         self._waiting.append(click)
-        self._loop.add_callback(self.run_waiting)
+        if threading.current_thread() is threading.main_thread():
+            self.run_waiting()
+        else:
+            self._loop.add_callback(self.run_waiting)
 
     def clear(self) -> None:
         self._waiting.clear()

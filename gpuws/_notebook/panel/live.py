@@ -6,7 +6,8 @@ from typing import Any
 
 from IPython.display import display
 
-from ..._core.snapshot import ArrayInfo, Snapshot
+from ..._core import report
+from ..._core.snapshot import Snapshot
 from ..._core.timeline import Timeline
 from ..._core.workspace import GPUWorkspace
 from .. import tables
@@ -25,7 +26,7 @@ class LivePanel:
         self.closed = False
         self._notebook = notebook
         self._table_id = f"gpuws-table-{os.urandom(6).hex()}"
-        self._tabled: tuple[ArrayInfo, ...] | None = None  # What the static table lists, once there is one.
+        self._tabled: list[tuple[str, ...]] | None = None  # What the static table lists, once there is one.
         self.widget = PanelWidget(self._table_id, self._stop)
         self._publisher = Publisher(ws, notebook, timeline, self.widget.send)
         self._clicks = Clicks(Actions(ws), notebook, shell.kernel.io_loop, self._answer)
@@ -63,16 +64,16 @@ class LivePanel:
 
     def _refresh(self) -> None:
         snapshot = self._publisher.publish(sure=True)
-        if self._tabled is not None and snapshot.arrays != self._tabled:
+        if self._tabled is not None and report.rows(snapshot) != self._tabled:
             self._show_table(snapshot, update=True)
 
     def _show_table(self, snapshot: Snapshot, update: bool) -> None:
-        self._tabled = snapshot.arrays
+        self._tabled = report.rows(snapshot)
         display(tables.as_bundle(snapshot, self._table_id), raw=True, display_id=self._table_id, update=update)
 
     def _answer(self, answer: Json) -> None:
         # The rows go first, so that an answer never stands beside a stale row.
-        self._notebook._guarded(self._publish)
+        self._notebook._guarded(self._refresh)
         self.widget.send(answer)
 
     def _receive(self, widget: object, message: Any, buffers: object) -> None:
