@@ -13,6 +13,7 @@ from .._units import plural
 from . import files, reuse, signature, values
 from .inputs import Survey
 from .ledger import Entry
+from .parking import Parking
 from .placement import Placed, Placement
 from .recipe import DISCARDED
 from .reclaim import Ladder
@@ -43,8 +44,9 @@ def value_of(entry: Entry, arrays: list[Array]) -> Any:
 
 
 class Declarer:
-    def __init__(self, storage: Storage, ladder: Ladder) -> None:
+    def __init__(self, storage: Storage, ladder: Ladder, parking: Parking) -> None:
         self._storage = storage
+        self._parking = parking
         self._ladder = ladder
         self._in_progress: dict[str, int] = {}  # The thread that is declaring each name.
         self._turns = threading.Condition()
@@ -112,6 +114,8 @@ class Declarer:
         storage, (entry, arrays) = self._storage, standing
         status, notes = "reattached" if entry.waiting else "reused", list(verdict.notes)
         moves = declaration.device not in (None, entry.blocks()[0].device)
+        if declaration.namespace is not None:  # Only now is it known that this array is not being replaced.
+            self._parking.unpark_if_easy([entry])
         # The API prints no status, and a rescued array that gets this far has been checked.
         may_be_modified = moves or (declaration.namespace is not None and (entry.kept or not entry.waiting))
         modified = may_be_modified and standing.is_modified(storage.backend)

@@ -71,9 +71,9 @@ class Parking:
                 entries += filter(None, (parked.match(namespace.get(name)) for name in names))
             for entry in entries:
                 storage.ledger.named(entry, storage.frontend.cell)
-        self._unpark_if_easy(entries)
+        self.unpark_if_easy(entries)
 
-    def _unpark_if_easy(self, entries: list[Entry]) -> None:
+    def unpark_if_easy(self, entries: list[Entry]) -> None:
         """Bring back what fits, if the device is idle. A parked array works either way, only slowly."""
         parked = [[block for block in entry.blocks() if block.parked] for entry in entries if not entry.waiting]
         if not any(parked) or self.obstacle_to_automatic():

@@ -24,7 +24,8 @@ from .steps import Step, is_a, steps_to
 T = TypeVar("T")
 
 _CHUNK = 2048
-_LARGE = 50_000
+_LARGE = 10_000
+_CONTAINERS = set(map(identity, (list, tuple, dict, set, frozenset, collections.deque)))
 _MOST_CHAINS = 24  # To any one array.
 _CAN_HOLD_REFERENCES = 1 << 14  # Py_TPFLAGS_HAVE_GC
 _DEAD_ENDS = (ModuleType, CodeType, MemberDescriptorType, GetSetDescriptorType)
@@ -70,7 +71,7 @@ def _referents(parents: list[Any]) -> list[Any]:
 
 def _set_apart(chunk: _Chunk) -> list[_Chunk]:
     """Give each large container a chunk of its own, so that its small neighbours do not pay for it."""
-    is_large = [len(children) > _LARGE for children in map(gc.get_referents, chunk.objects)]
+    is_large = [identity(type(value)) in _CONTAINERS and len(value) > _LARGE for value in chunk.objects]
     apart = [_Chunk([container], chunk.origin) for container in compress(chunk.objects, is_large)]
     chunk.objects = [small for small, large in zip(chunk.objects, is_large, strict=True) if not large]
     return apart
@@ -108,10 +109,8 @@ class Search(Generic[T]):
             levels.append([])
             hits.append({})
             for parent in parents:  # It grows as large containers are set apart.
+                parents += _set_apart(parent) if 1 < len(parent.objects) <= _CHUNK // 4 else []
                 children = _referents(parent.objects)
-                if len(children) > _LARGE and len(parent.objects) > 1 and (apart := _set_apart(parent)):
-                    parents += apart
-                    children = _referents(parent.objects)
                 if len(children) > budget and parent.origin is not None:
                     continue
                 budget -= len(children)
@@ -160,7 +159,7 @@ class Search(Generic[T]):
 
     def _enter(self, objects: list[Any], parent: _Chunk) -> list[Any]:
         # An object with one referrer can be reached only once, so it needs no place in `_seen`.
-        if max(map(sys.getrefcount, objects)) <= _SINGLY_HELD:
+        if sum(map(sys.getrefcount, objects)) == _SINGLY_HELD * len(objects):
             return objects
         counts = list(map(sys.getrefcount, objects))
         single = list(compress(objects, map(_SINGLY_HELD.__ge__, counts)))

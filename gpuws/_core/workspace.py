@@ -37,12 +37,14 @@ class GPUWorkspace(WorkspaceSettings):
         self._parking = Parking(self._storage)
         self._ladder = Ladder(self._storage, self._parking)
         self._overview = self._ladder.overview
-        self._declarer = Declarer(self._storage, self._ladder)
+        self._declarer = Declarer(self._storage, self._ladder, self._parking)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._renew_locks)
 
     def _renew_locks(self) -> None:
-        self._declarer = Declarer(self._storage, self._ladder)  # Its turns may belong to threads that are gone.
+        self._declarer = Declarer(
+            self._storage, self._ladder, self._parking
+        )  # Its turns may belong to threads that are gone.
 
     @validate("backend", "shareable")
     def _only_before_use(self, proposal: Any) -> Any:

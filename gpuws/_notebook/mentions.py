@@ -5,6 +5,7 @@ import re
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _NOT_A_USE = re.compile(
     r"""  ^[ \t]*%gpu[ \t]+(?:free|keep|park|restore|unkeep|unpark|why)\b(?![ \t]*[=,])[^\n]*
+        | ^[ \t]*%gpu[ \t][-\w \t,]*= | ^%%gpu[^\n]*
         | (?:^|;)[ \t]*(?:del|%xdel)[ \t][^\n;]*
         | (?P<formatted>\b[rR]?[fF][rR]?(?:"[^"\n]*"|'[^'\n]*'))
         | "[^"\n]*" | '[^'\n]*' | \#[^\n]*
@@ -18,5 +19,5 @@ def mentioned_names(source: str) -> set[str]:
 
 
 def used_names(source: str) -> set[str]:
-    """Leaves out comments, strings, and lines that only manage or delete an array."""
+    """Leaves out comments, strings, the names being declared, and lines that only manage or delete an array."""
     return mentioned_names(_NOT_A_USE.sub(lambda match: match["formatted"] or " ", source))
