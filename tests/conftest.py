@@ -19,16 +19,19 @@ def pytest_report_header():
     return f"gpuws backend: {BACKEND}"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # The counting tests go first, while no worker is exiting and giving memory back.
-    items.sort(key=lambda item: not _counts_memory(item))
     for item in items:
+        if "meter" in item.fixturenames:
+            item.add_marker(pytest.mark.counts_memory)
         if item.get_closest_marker("gpu") and BACKEND != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    # The counting tests go first, while no worker is exiting and giving memory back.
+    items.sort(key=lambda item: not _counts_memory(item))
 
 
 def _counts_memory(item):
-    return "meter" in item.fixturenames or item.get_closest_marker("counts_memory") is not None
+    return item.get_closest_marker("counts_memory") is not None
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

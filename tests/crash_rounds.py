@@ -30,6 +30,8 @@ def contents(value):
 def work(seed, report):
     chance, ws = random.Random(seed), gpuws.workspace()
     held = {name: ws[name] for name in ws}
+    with ws._storage.backend.using(0):  # Otherwise every kill would land in the making of a context.
+        pass
     report({"found": {name: contents(value) for name, value in held.items()}})
     while True:
         name, number, action = chance.choice(NAMES), chance.randrange(1 << 30), chance.random()
@@ -60,8 +62,9 @@ def run_round(seed):
         os._exit(1)
     os.close(writer)
     with open(reader) as lines:
-        reports = [json.loads(lines.readline())]
-        time.sleep(random.Random(seed).uniform(0, 0.06))
+        chance = random.Random(seed)
+        reports = [json.loads(lines.readline()) for _ in range(chance.randrange(2, 10))]
+        time.sleep(chance.uniform(0, 0.02) * chance.random())
         os.kill(pid, signal.SIGKILL)
         reports += map(json.loads, lines)
     assert os.waitpid(pid, 0)[1] == signal.SIGKILL

@@ -38,7 +38,8 @@ def test_a_range_of_a_slab_is_not_reused_under_running_work(k):
 def test_later_work_does_not_delay_a_release(k, meter):
     k.run("from latch import Latch; Latch().open()", f"%gpu a = xp.zeros({BIG}, 'u1')", "del a; latch = Latch()")
     try:
-        assert meter.arrays() == 0 and k.value("latch.holding")
+        assert k.value("([a.location for a in ws.snapshot().arrays], latch.holding)") == ([], True)
+        assert meter.arrays() == 0
     finally:
         k.run("latch.open()")
 

@@ -195,6 +195,25 @@ def test_a_declaration_that_needs_the_room_gets_it_at_once(k):
     assert k.run(f"del x\n{DECLARE.replace('x =', 'y =')}").endswith("created")
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%gpu x = xp.ones(4 << 20)",
+        "%gpu x = xp.ones(3)\n%gpu x = xp.ones(3)\n%gpu y = x[:2] * 2\n%gpu y = x[:2] * 2",
+        "%%gpu build x\ndef f(): return x\nx = xp.ones(3)",
+        "%gpu x = xp.ones(3)\n%gpu x = x + 1\n%gpu ls\n%gpu why x\n%gpu why\n%gpu park x",
+        "x = ws.declare('x', lambda: xp.ones(3), key=1); y = ws.declare('y', lambda: x * 2, key=x)",
+        "x = xp.ones(3)\n%gpu keep x\n%gpu unkeep x",
+    ],
+)
+def test_gpuws_leaves_no_cycle_that_would_delay_a_drop(k, cell):
+    k.run("import weakref; gc.disable()")
+    try:
+        assert k.run(cell, "alive = weakref.ref(x); del x; print(alive())") == "None"
+    finally:
+        k.run("gc.enable()")
+
+
 COUNT_WORK = """
 from gpuws._core import search
 work = []

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from .._process import once
+from .._process import identity, once
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 _LONGEST_PATH = 4096
@@ -42,7 +42,7 @@ class Watch:
     def __init__(self, outermost: FrameType) -> None:
         self.opened: set[str] = set()
         self.listed: set[str] = set()
-        self._outermost = outermost
+        self._outermost = identity(outermost)  # Holding the frame would tie its arrays up in a cycle.
         self._directory = _working_directory()
         this = threading.current_thread()
         others = (t for t in threading.enumerate() if t is not this)
@@ -53,7 +53,7 @@ class Watch:
             return
         if event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC):
             return
-        while frame is not None and frame is not self._outermost:
+        while frame is not None and identity(frame) != self._outermost:
             module = f"{frame.f_globals.get('__name__')}."
             if any(module.startswith(f"{package}.") for package in _MACHINERY):
                 return

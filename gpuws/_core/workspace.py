@@ -1,5 +1,6 @@
 """The workspace: the Python API, on which the magics are a thin layer."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -100,7 +101,8 @@ class GPUWorkspace(WorkspaceSettings):
         text = f"ws.declare({name!r}, ...)"
         declaration = Declaration((name,), text, module, survey_key, lambda: [make()], bool(keep), bool(fresh), device)
         if key is not None:
-            survey_key(Survey(self._storage.backend, None))  # Refuse before `make` runs.
+            with contextlib.closing(Survey(self._storage.backend, None)) as survey:
+                survey_key(survey)  # Refuse before `make` runs.
         return self._declarer.declare(declaration)[0].value
 
     def _entries(self, names: Iterable[str], dropped_too: bool = False) -> list[Entry]:
