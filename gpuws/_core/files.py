@@ -15,6 +15,8 @@ from .._process import identity, once
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 _LONGEST_PATH = 4096
+_MOST_SINGLE_FILES = 1000
+_WHOLESALE = "*/"
 _NOT_DATA = ("/proc/", "/sys/", "/etc/")
 
 # What these read is code or a compiler's cache, never the user's data.
@@ -103,24 +105,34 @@ def file_stamp(path: str) -> str | None:
     return f"{facts.st_size} {facts.st_mtime_ns}" if stat.S_ISREG(facts.st_mode) else None
 
 
-def _listing_stamp(directory: str, suffixes: list[str]) -> str | None:
+def _directory_stamp(key: str, suffixes: list[str]) -> str | None:
+    """For `dir/`, of the names in it; for `dir/*/`, of those files' stamps too."""
+    directory = key.removesuffix(_WHOLESALE)
     # Only files like those that were read count, so that saving the notebook changes nothing.
     try:
         names = sorted(name for name in os.listdir(directory) if os.path.splitext(name)[1] in suffixes)
     except OSError:
         return None
+    if key.endswith(_WHOLESALE):
+        names = [f"{name} {file_stamp(os.path.join(directory, name))}" for name in names]
     return "/".join([xxhash.xxh3_64_hexdigest(os.fsencode("/".join(names))), *suffixes])
 
 
 def stamps(watch: Watch, named: Iterable[str]) -> dict[str, str]:
-    """Stamp the files that were opened or named. A listed directory's key ends with a slash."""
+    """Stamp the files that were opened or named, and the directories in which they were looked up."""
     paths = watch.opened | {os.path.normpath(os.path.expanduser(n)) for n in named if _may_be_path(n)}
     found = {path: file_stamp(path) for path in sorted(paths) if not path.startswith(_NOT_DATA)}
-    suffixes: dict[str, set[str]] = {}
-    for path in filter(found.get, watch.opened):
-        suffixes.setdefault(os.path.dirname(path) or ".", set()).add(os.path.splitext(path)[1])
-    for directory in sorted(watch.listed & suffixes.keys()):
-        found[f"{directory}/"] = _listing_stamp(directory, sorted(suffixes[directory]))
+    by_directory: dict[str, list[str]] = {}
+    for path in filter(found.get, found):
+        by_directory.setdefault(os.path.dirname(path) or ".", []).append(path)
+    is_data_set = sum(map(len, by_directory.values())) > _MOST_SINGLE_FILES
+    for directory, members in by_directory.items():
+        suffixes = sorted({os.path.splitext(path)[1] for path in members})
+        if is_data_set and len(members) > 1:  # A record of each would be too large for the keeper.
+            key = os.path.join(directory, _WHOLESALE)
+            found |= dict.fromkeys(members) | {key: _directory_stamp(key, suffixes)}
+        elif directory in watch.listed:
+            found[f"{directory}/"] = _directory_stamp(f"{directory}/", suffixes)
     return {path: stamp for path, stamp in found.items() if stamp is not None}
 
 
@@ -128,9 +140,11 @@ def _may_be_path(text: str) -> bool:
     return 0 < len(text) <= _LONGEST_PATH and "\0" not in text
 
 
-def restamp(path: str, earlier: str) -> str | None:
-    return _listing_stamp(path, earlier.split("/")[1:]) if path.endswith("/") else file_stamp(path)
+def restamp(key: str, earlier: str) -> str | None:
+    return _directory_stamp(key, earlier.split("/")[1:]) if key.endswith("/") else file_stamp(key)
 
 
-def label(path: str) -> str:
-    return f"the list of files in {path}" if path.endswith("/") else os.path.basename(path)
+def label(key: str) -> str:
+    if key.endswith(_WHOLESALE):
+        return f"a file in {key.removesuffix(_WHOLESALE)}"
+    return f"the list of files in {key}" if key.endswith("/") else os.path.basename(key)

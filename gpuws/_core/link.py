@@ -59,6 +59,7 @@ class Link:
         self._dirty: dict[str, None] = {}
         self._moved: set[Block] = set()
         self._sent: dict[str, int] = {}  # For each block that the keeper may hold, which move of it.
+        self._refused: set[str] = set()  # Ids of entries.
         self._linger = 0.0
         self._next_expiry: float | None = None
 
@@ -134,7 +135,8 @@ class Link:
 
     def _converse(self) -> Exchange[None]:
         if self.name is None:
-            start = any(map(self._can_send, self.ledger.current.values()))
+            # A keeper that would get nothing would only exit and be started again.
+            start = any(self._can_send(e) and e.id not in self._refused for e in self.ledger.current.values())
             if not (yield from self.client.connect(self._settings.runtime_dir, start)):
                 return
             yield from self._open()
@@ -232,6 +234,7 @@ class Link:
             return None
         record = records.to_record(entry)
         if len(record["description"]) > _RECORD_LIMIT:
+            self._refused.add(entry.id)
             self._host.say_once(f"{entry.name} has too many members or files to describe, and {_AT_RISK}.")
             return None
         return record
@@ -254,6 +257,7 @@ class Link:
         self._sent.update((block_id, moves[block_id]) for block_id in reply.done["accepted"])
         for block_id in reply.done["released"]:
             self._sent.pop(block_id, None)
+        self._refused.update(entry.id for entry in map(self.ledger.current.get, reply.done["refused"]) if entry)
         stale = [b for b in blocks.values() if b.users and self._sent.get(b.id, b.moves) != b.moves]
         if reply.done["refused"] or (stale and not self._moved):
             self._say_out_of_descriptors()

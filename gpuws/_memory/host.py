@@ -94,7 +94,7 @@ class HostBackend(Backend):
                 block.address = np.frombuffer(block.handle, np.uint8).ctypes.data
             else:
                 os.posix_fallocate(block.descriptor, 0, size)
-                self.attach(block)
+                block.address = _map(block.descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
             block.close_descriptor()
             raise OutOfMemory(f"The system refused {format_size(size)}: {error.strerror}.") from None

@@ -1,0 +1,30 @@
+"""The manual's examples run, and its links and tables match the product."""
+
+import re
+
+import pytest
+from harness import ROOT
+
+from gpuws._core.settings import WorkspaceSettings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(("page", "left"), [("magics.md", ["data", "q", "r", "weights"]), ("api.md", [])])
+def test_the_examples_run(k, page, left):
+    k.run(*re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    assert k.value("list(ws)") == left
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+
+
+def test_every_setting_is_documented():
+    rows = re.findall(r"^\| `(\w+)` \| `(\w+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert dict(rows) == {name: trait.variable for name, trait in WorkspaceSettings.class_traits(config=True).items()}
