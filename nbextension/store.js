@@ -6,6 +6,7 @@ const HELLO_MS = 200;
 const PING_MS = 30_000;
 const SILENCE_MS = 5_000;
 const QUEUED_MS = 400;
+const ENDINGS = ["restarting", "autorestarting", "terminating", "dead"];
 
 /** @typedef {{ action: Action, row: string, queued: boolean, settle: (answer: Answer) => void }} Request */
 
@@ -27,23 +28,32 @@ export class Store {
   complete = false;
 
   #model;
+  #kernel;
   /** @type {Set<() => void>} */
   #views = new Set();
   #resetting = false;
   #silence = 0;
   #pings = setInterval(() => this.#ping(), PING_MS);
   #onVisible = () => this.#ping();
+  #onKernelGone = () => this.#disconnect();
+  /** @type {(sender: unknown, status: string) => void} */
+  #onKernelStatus = (_, status) => (ENDINGS.includes(status) ? this.#disconnect() : undefined);
 
   /** @param {Model} model */
   constructor(model) {
     this.#model = model;
     model.on("msg:custom", (message) => this.#receive(message));
-    // Jupyter's widget managers say this when the kernel restarts. Elsewhere an unanswered ping does.
+    // Not every front end gives these signs of a kernel's end. Without them, an unanswered ping tells.
     model.on("comm_live_update", () => this.#disconnect());
+    this.#kernel = model.widget_manager?.kernel;
+    this.#kernel?.statusChanged?.connect(this.#onKernelStatus);
+    this.#kernel?.disposed?.connect(this.#onKernelGone);
     document.addEventListener("visibilitychange", this.#onVisible);
   }
 
   close() {
+    this.#kernel?.statusChanged?.disconnect(this.#onKernelStatus);
+    this.#kernel?.disposed?.disconnect(this.#onKernelGone);
     clearInterval(this.#pings);
     clearTimeout(this.#silence);
     document.removeEventListener("visibilitychange", this.#onVisible);

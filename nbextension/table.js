@@ -165,6 +165,8 @@ export class Table {
       isHeld && "held",
       row.family && "ordinary",
       row.parent && "member",
+      row.location !== "device" && row.location,
+      format.notes(row).length > 0 && "noted",
       row.id === this.#active && "active",
     ];
     setAttributes(element, {

@@ -104,9 +104,15 @@ export type Message =
   | ({ type: "answer"; request: string } & Answer)
   | { type: "pong" };
 
+interface Signal<Value> {
+  connect(slot: (sender: unknown, value: Value) => void): void;
+  disconnect(slot: (sender: unknown, value: Value) => void): void;
+}
+
 /** The part of anywidget's model that the panel uses. */
 export interface Model {
   get(name: "table_class"): string;
   on(event: string, callback: (message: Message) => void): void;
   send(message: object): void;
+  widget_manager?: { kernel?: { statusChanged?: Signal<string>; disposed?: Signal<void> } | null };
 }

@@ -1,4 +1,4 @@
-"""Takes docs/panel.png in a real JupyterLab: PYTHONPATH=. python tests/panel_screenshot.py [FOLDER]
+"""Takes docs/panel.png in a real JupyterLab: python tests/panel_screenshot.py [FOLDER]
 
 With a folder, it writes the light, dark and narrow panels there instead.
 """
@@ -12,7 +12,7 @@ from harness import ROOT, Lab
 from panel_browser import NotebookPage, Server, open_browser
 
 CELLS = [
-    "import time, numpy as np\nrng = np.random.default_rng(0)\nr = np.linspace(-4, 4, 4096, dtype='f4')",
+    "import time, numpy as np\nr = np.linspace(-4, 4, 4096, dtype='f4')",
     "%gpu --keep scan = xp.asarray(np.sin(r[:, None] * 2) * np.cos(r * 1.5) + np.exp(-r[:, None] ** 2 - r**2))",
     "%gpu --keep weights = {k: xp.ones((n, 4096), 'f4') for k, n in [('embed', 8192), ('head', 4096)]}",
     "%gpu volume = xp.ones((384, 512, 512), 'f2')",
@@ -29,6 +29,7 @@ CELLS = [
 def main(folder):
     with contextlib.ExitStack() as stack:
         lab = stack.enter_context(contextlib.closing(Lab(stack.enter_context(tempfile.TemporaryDirectory()))))
+        lab.env["GPUWS_BACKEND"] = "host"  # As the captions say.
         server = stack.enter_context(contextlib.closing(Server(lab)))
         notebook = NotebookPage(stack.enter_context(open_browser()), server, "lab", width=1080, height=1700, scale=2)
         stack.callback(notebook.close)

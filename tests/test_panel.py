@@ -152,6 +152,8 @@ def test_it_updates_during_a_busy_cell(k, panel, tmp_path):
     (tmp_path / "go").touch()
     k.finish(request)
     assert not panel.items["status"]["busy"]
+    k.run(CLOSE_WIDGETS)
+    assert k.value("sys.getswitchinterval()") == 0.005
 
 
 @pytest.mark.parametrize("route", ["shell", "subshell", "await"])

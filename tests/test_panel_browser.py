@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import BACKEND, PRELUDE, ROOT, Lab, MiB
+from harness import BACKEND, PRELUDE, ROOT, Lab, MiB, kill
 from panel_browser import NotebookPage, Server, missing, open_browser
 
 MARKUP = "<img src=x onerror=window.injected=1>"
@@ -130,6 +130,16 @@ def test_reload_restart_and_restore(notebook):
     notebook.button("Restore").click()
     expect(notebook.row("a")).to_contain_text("device")
     assert notebook.run("print(a.tolist())") == "[0, 1, 2, 3]"
+
+
+@pytest.mark.parametrize("ending", ["crash", "shutdown"])
+def test_it_notices_the_kernels_end(notebook, ending):
+    if ending == "crash":
+        kill(int(notebook.run("print(os.getpid())")))
+    else:
+        notebook.page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.shutdown() }")
+    expect(notebook.panel.locator(".gw-status")).to_have_text("disconnected", timeout=15_000)  # Before any ping.
+    expect(notebook.panel).to_contain_text("Run %gpu panel again")
 
 
 def test_sorting_filtering_folding_and_the_keyboard(notebook):

@@ -8,15 +8,15 @@ import panel_browser
 from harness import BACKEND, PRELUDE
 from panel_client import PanelClient
 
-ROUNDS = 8
-ROUND_SECONDS = 0.3
-IDLE_SECONDS = 3
+ROUNDS = 5
+ROUND_SECONDS = 0.5
+IDLE_SECONDS = 2
 MANY = 10_000
 
-SETUP = """
-import ipywidgets
-held = [ws.declare(f'a{i}', lambda: xp.zeros(1000)) for i in range(20)]
-x = xp.ones(1 << 20, 'f4')
+SETUP = f"""
+import ipywidgets, queue, threading
+held = [ws.declare(f'a{{i}}', lambda: xp.zeros(1000)) for i in range(20)]
+x = xp.ones({1 << (20 if BACKEND == "cuda" else 14)}, 'f4')
 def python_step():
     total = 0
     for i in range(10_000): total += i * i
@@ -28,10 +28,20 @@ def rate(step, seconds):
     while (spent := time.perf_counter() - start) < seconds:
         step(); steps += 1
     return steps / spent
+idle_shares = queue.Queue()
+def watch_idle():
+    start = time.process_time(); time.sleep({IDLE_SECONDS})
+    idle_shares.put((time.process_time() - start) / {IDLE_SECONDS})
 array_step()
 """
 CLOSE = "ipywidgets.Widget.close_all()"
 DECLARE_MANY = f"many = [ws.declare(f'm{{i}}', lambda: xp.zeros(1)) for i in range({MANY})]"
+PLAIN_LIST = """() => {
+    const list = document.createElement("pre");
+    list.style.cssText = "position: fixed; top: 100px; width: 800px; height: 322px; overflow: auto; background: #fff";
+    list.textContent = "m0  (1,)  float64  8 B  device\\n".repeat(10000);
+    return document.body.appendChild(list);
+}"""
 SCROLL = """async (scroller) => {
     const frame = () => new Promise(requestAnimationFrame), gaps = [];
     for (let last = await frame(); gaps.length < 120; ) {
@@ -42,13 +52,6 @@ SCROLL = """async (scroller) => {
     }
     return gaps;
 }"""
-
-
-def _idle_shares(kernels):
-    """Of one core, for each whole process over the same stretch of time."""
-    before = [kernel.value("time.process_time()") for kernel in kernels]
-    time.sleep(IDLE_SECONDS)
-    return [(k.value("time.process_time()") - start) / IDLE_SECONDS for k, start in zip(kernels, before, strict=True)]
 
 
 def _slowdown(kernel, label, step):
@@ -77,14 +80,16 @@ def _delay(kernel, panel):
     return "Panel: delay during a busy cell", f"{max(delays):.2f} s", "", "under 0.5 s", max(delays) < 0.5
 
 
-def _idle_row(what, shares):
-    return (
-        f"Panel: idle, {what}",
-        f"{shares[0]:.2%} of a core",
-        f"{shares[1]:.2%} with no panel",
-        "under 1%",
-        shares[0] < 0.01,
-    )
+def _idle(kernel):
+    """The processor time of the whole kernel."""
+    shares = []
+    for code in (CLOSE, "%gpu panel"):
+        kernel.run(code)
+        kernel.run("threading.Timer(0.1, watch_idle).start()")
+        time.sleep(IDLE_SECONDS + 0.2)
+        shares.append(kernel.value("idle_shares.get()"))
+    closed, opened = shares
+    return "Panel: idle kernel", f"{opened:.2%} of a core", f"{closed:.2%} with no panel", "under 1%", opened < 0.01
 
 
 def _sizes(kernel, panel):
@@ -104,24 +109,26 @@ def _scrolling(lab):
         notebook.run(PRELUDE, DECLARE_MANY, "%gpu panel")
         notebook.row("m0").wait_for()
         gaps = notebook.panel.locator(".gw-scroller").evaluate(SCROLL)
-    slow = statistics.quantiles(gaps, n=20)[-1]
-    figure = f"{statistics.median(gaps):.1f} ms a frame; 95th percentile {slow:.1f} ms"
-    return f"Panel: scrolling {MANY:,} arrays", figure, "16.7 ms at 60 Hz", "95% within two frames", slow < 34
+        plain_gaps = notebook.page.evaluate_handle(PLAIN_LIST).evaluate(SCROLL)
+    figure, plain = (
+        f"{statistics.median(times):.1f} ms a frame, 95th percentile {statistics.quantiles(times, n=20)[-1]:.1f} ms"
+        for times in (gaps, plain_gaps)
+    )
+    met = statistics.median(gaps) < 17 and statistics.quantiles(gaps, n=20)[-1] < 34
+    return f"Panel: scrolling {MANY:,} arrays", figure, f"plain text: {plain}", "60 frames a second", met
 
 
 def run(lab):
-    kernel, plain = lab.kernel(), lab.kernel()
-    for each in (kernel, plain):
-        each.run(SETUP)
+    kernel = lab.kernel()
+    kernel.run(SETUP)
     panel = PanelClient(kernel)
     rows = [
         _slowdown(kernel, "a pure-Python loop", "python_step"),
         _slowdown(kernel, "a GPU loop" if BACKEND == "cuda" else "a NumPy loop", "array_step"),
+        _idle(kernel),
+        _delay(kernel, panel),
     ]
-    panel.show()
-    rows += [_delay(kernel, panel), _idle_row("20 arrays", _idle_shares([kernel, plain]))]
     kernel.run(DECLARE_MANY)
     rows.append(_sizes(kernel, panel))
-    for each in (kernel, plain):
-        each.stop()
+    kernel.stop()
     return rows if panel_browser.missing() else [*rows, _scrolling(lab)]

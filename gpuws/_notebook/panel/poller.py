@@ -1,14 +1,16 @@
 """The thread that keeps the panel moving during a cell, and between cells.
 
-It takes a cheap reading often, and a whole snapshot only when that reading has moved or some time has
-passed. Snapshots are paid for from a small share of the time that goes by, so a workspace that is
+It takes a cheap reading often, and a whole snapshot only when an array or a variable has come or gone,
+or some time has passed. Snapshots are paid for from a small share of the time that goes by, so a workspace that is
 large or restless makes the panel slower, and not the cell.
 """
 
 import contextlib
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..._core.timeline import Timeline, measure
 from ..._core.workspace import GPUWorkspace
@@ -18,12 +20,38 @@ from ..notebook import Notebook
 
 _BUSY_TICK_SECONDS = 0.1
 _IDLE_TICK_SECONDS = 0.5
-_ROUTINE_SECONDS = 1.0  # For what the reading misses: other processes, caches, utilisation.
-_ROUTINE_SHARE = 0.003
+_BUSY_ROUTINE_SECONDS = 0.25
+_IDLE_ROUTINE_SECONDS = 0.95
+_ROUTINE_SHARE = 0.004
 _CHANGE_SHARE = 0.01
 _MOST_SAVED_SECONDS = 0.5
 _ATTENTION_SECONDS = 120.0
 _STOP_SECONDS = 2.0
+_SWITCH_SECONDS = 0.0005
+_ROUNDING_SECONDS = 1e-7  # Python truncates an interval to microseconds, so a round trip could lose one.
+
+
+class _Reading(NamedTuple):
+    version: int
+    names: int
+    other_bytes: int
+
+
+@contextlib.contextmanager
+def _prompt_turns() -> Iterator[None]:
+    """Shorten the wait for the GIL.
+
+    A snapshot gives it up at each of dozens of system and driver calls. Behind a pure-Python loop,
+    getting it back takes a whole switch interval each time: 0.4 s in all, at the usual 5 ms.
+    """
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    shortened = sys.getswitchinterval()
+    try:
+        yield
+    finally:
+        if sys.getswitchinterval() == shortened:  # Otherwise the user has set one meanwhile.
+            sys.setswitchinterval(usual + _ROUNDING_SECONDS)
 
 
 class Poller:
@@ -35,8 +63,8 @@ class Poller:
         self._stopped = False
         self._woken = threading.Event()
         self._wanted_at = self._published_at = time.monotonic()
-        self._reading: object = None
-        self._cost = 0.0
+        self._reading = _Reading(-1, 0, 0)
+        self._cost = 0.0  # Of the last routine snapshot, in processor time.
         self._saved = _MOST_SAVED_SECONDS
         self._thread = threading.Thread(target=self._run, name=f"{THREAD_PREFIX}panel", daemon=True)
         with contextlib.suppress(RuntimeError):  # With no thread, the panel still follows every cell.
@@ -70,19 +98,23 @@ class Poller:
         return _IDLE_TICK_SECONDS if time.monotonic() < self._wanted_at + _ATTENTION_SECONDS else None
 
     def _tick(self) -> None:
-        storage = self._ws._storage
-        usage = measure(storage, self._ws._ladder.hook)
+        storage, busy = self._ws._storage, self._notebook.is_busy
+        usage = measure(storage, self._ws._ladder.hook) if busy else None
         if usage is not None:
             self._timeline.sample(usage)
-        names = len(self._notebook.namespace or ())
-        reading = storage.ledger.version, names, usage and (usage.workspace, usage.other // MiB)
+        reading = _Reading(storage.ledger.version, len(self._notebook.namespace or ()), usage.other if usage else 0)
         waited = time.monotonic() - self._published_at
         saved = min(self._saved + waited * _CHANGE_SHARE, _MOST_SAVED_SECONDS)
-        changed = reading != self._reading and saved > 0
-        if changed or waited >= max(_ROUTINE_SECONDS, self._cost / _ROUTINE_SHARE):
+        routine = _BUSY_ROUTINE_SECONDS if busy else _IDLE_ROUTINE_SECONDS
+        # Temporaries move the bytes all the time, so those alone do not hurry a snapshot past the routine.
+        moved = abs(reading.other_bytes - self._reading.other_bytes) >= MiB and waited >= routine
+        changed = (reading.version, reading.names) != (self._reading.version, self._reading.names)
+        if ((changed or moved) and saved > 0) or waited >= max(routine, self._cost / _ROUTINE_SHARE):
             started = time.thread_time()
             try:
-                self._publish()
+                with _prompt_turns():
+                    self._publish()
             finally:
-                self._cost = time.thread_time() - started
-                self._reading, self._saved, self._published_at = reading, saved - self._cost, time.monotonic()
+                cost = time.thread_time() - started
+                self._cost = self._cost if changed else cost  # A change costs more than a routine look.
+                self._reading, self._saved, self._published_at = reading, saved - cost, time.monotonic()
