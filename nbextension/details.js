@@ -127,7 +127,7 @@ export class Details {
       this.#confirming ? this.#confirmation(row) : actionsOf(row).map((action) => this.#button(action, row)),
     );
     const declaration = (this.#store.rows.get(row.parent ?? "") ?? row).declaration;
-    const holdersQueued = requests.some(({ action, queued }) => action === "holders" && queued);
+    const holdersQueued = !this.#holders && this.#store.status.busy;
     redraw(this.#fields, [row, declaration, this.#holders, holdersQueued, this.#statistics], () => [
       html("p", "gw-story", story(row)),
       ...(declaration ? field("Declaration", html("pre", {}, declaration)) : []),
@@ -139,7 +139,8 @@ export class Details {
   /** @param {Row} row */
   async #askForHolders(row) {
     const state = JSON.stringify([row.id, row.kept, row.dropped, row.location, row.name, row.namedIn, row.holders]);
-    if (state === this.#holdersOf) return;
+    // Any message runs IPython's execution hooks, and a mere look should not do that under a running cell.
+    if (state === this.#holdersOf || this.#store.status.busy) return;
     this.#holdersOf = state;
     const answer = await this.#store.request("holders", row.id);
     if (state !== this.#holdersOf) return;
@@ -197,7 +198,7 @@ export class Details {
 
   /** @param {boolean} queued */
   #drawHolders(queued) {
-    if (!this.#holders) return html("span", "gw-quiet", queued ? "Queued until the cell ends" : "Searching…");
+    if (!this.#holders) return html("span", "gw-quiet", queued ? "The search waits for the cell to end" : "Searching…");
     const { error, holders: found } = this.#holders;
     if (!found?.holders.length) return html("span", "gw-quiet", error ?? found?.note);
     const items = found.holders.map(({ path, what, release }) =>

@@ -32,19 +32,25 @@ export class Store {
   /** @type {Set<() => void>} */
   #views = new Set();
   #resetting = false;
+  #serial = 0;
+  /** Silence may pass, but the end of a kernel does not. */
+  #ended = false;
   #silence = 0;
   #pings = setInterval(() => this.#ping(), PING_MS);
   #onVisible = () => this.#ping();
-  #onKernelGone = () => this.#disconnect();
+  #onKernelGone = () => {
+    this.#ended = true;
+    this.#disconnect();
+  };
   /** @type {(sender: unknown, status: string) => void} */
-  #onKernelStatus = (_, status) => (ENDINGS.includes(status) ? this.#disconnect() : undefined);
+  #onKernelStatus = (_, status) => (ENDINGS.includes(status) ? this.#onKernelGone() : undefined);
 
   /** @param {Model} model */
   constructor(model) {
     this.#model = model;
     model.on("msg:custom", (message) => this.#receive(message));
     // Not every front end gives these signs of a kernel's end. Without them, an unanswered ping tells.
-    model.on("comm_live_update", () => this.#disconnect());
+    model.on("comm_live_update", this.#onKernelGone);
     this.#kernel = model.widget_manager?.kernel;
     this.#kernel?.statusChanged?.connect(this.#onKernelStatus);
     this.#kernel?.disposed?.connect(this.#onKernelGone);
@@ -99,11 +105,14 @@ export class Store {
   #receive(message) {
     clearTimeout(this.#silence);
     this.connected = true;
+    this.#ended = false;
     if (message.type === "answer") {
       this.requests.get(message.request)?.settle(message);
       this.requests.delete(message.request);
     } else if (message.type === "items") {
       if (message.reset) this.#reset();
+      else if (message.after !== this.#serial && (this.complete || this.#resetting)) this.#send({ type: "hello" });
+      this.#serial = message.serial;
       for (const [key, value] of Object.entries(message.items)) this.#apply(key, value);
       if (message.more) return;
       this.complete ||= this.#resetting;
@@ -138,7 +147,7 @@ export class Store {
 
   /** Also tells the kernel that somebody is looking, without which its updates stop between cells. */
   #ping() {
-    if (!this.#views.size || !this.connected) return;
+    if (!this.#views.size || this.#ended) return;
     if (this.complete && (document.hidden || this.status.busy)) return;
     this.#send({ type: this.complete ? "ping" : "hello" });
     clearTimeout(this.#silence);

@@ -100,7 +100,14 @@ export interface Answer {
 }
 
 export type Message =
-  | { type: "items"; items: Record<string, Summary | Status | Row | Cell | null>; reset: boolean; more: boolean }
+  | {
+      type: "items";
+      items: Record<string, Summary | Status | Row | Cell | null>;
+      reset: boolean;
+      more: boolean;
+      after: number;
+      serial: number;
+    }
   | ({ type: "answer"; request: string } & Answer)
   | { type: "pong" };
 

@@ -9,14 +9,6 @@ MARKUP = "<img src=x onerror=alert(1)>"
 WAIT_FOR_FILE = "print('waiting', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.01)"
 THREADS = "[t.name for t in __import__('threading').enumerate() if t.name == 'gpuws-panel']"
 CLOSE_WIDGETS = "__import__('ipywidgets').Widget.close_all()"
-SPIN = """
-flag = np.frombuffer(xp.cuda.alloc_pinned_memory(4), 'i4', 1); flag[0] = 0
-spin = xp.RawKernel('''extern "C" __global__ void spin(volatile int* flag) {
-    for (int i = 0; i < 60000 && !*flag; ++i) __nanosleep(1000000);
-}''', 'spin')
-side = xp.cuda.Stream(non_blocking=True)
-spin((1,), (1,), (np.uint64(flag.ctypes.data),), stream=side)
-"""
 
 
 @pytest.fixture
@@ -308,15 +300,15 @@ def test_a_terminal_gets_the_table(lab):
 
 @pytest.mark.gpu
 def test_it_never_waits_for_a_running_kernel(k, panel):
-    k.run(f"%gpu a = xp.ones({4 * MiB}, 'u1')", "%gpu b = xp.ones(3)", SPIN)
+    k.run(f"%gpu a = xp.ones({4 * MiB}, 'u1')", "%gpu b = xp.ones(3)", "import latch; work = latch.Latch()")
     try:
         assert "busy" in panel.click("statistics", "a")["error"]
         assert "error" not in panel.click("keep", "a") | panel.click("holders", "a") | panel.click("free", "b")
         assert panel.rows["b"]["location"] == "pending"
-        assert not k.value("side.done")
+        assert k.value("work.holding")
         click = panel.press("park", panel.rows["a"]["id"])
     finally:
-        k.run("flag[0] = 1; side.synchronize()")
+        k.run("work.open()")
     assert panel.answer(click)["text"] == "Parked a."
 
 
@@ -325,7 +317,7 @@ def test_it_works_after_a_fatal_error(lab):
     k = lab.kernel()
     panel = PanelClient(k).show()
     k.run("%gpu a = xp.ones(3)")
-    k.attempt("""xp.RawKernel('extern "C" __global__ void f() { __trap(); }', 'f')((1,), (1,), ()); a.get()""")
+    k.attempt("import latch; latch.ruin_context()")
     assert k.run("time.sleep(0.3)") == ""
     assert panel.items["summary"]["fatalError"] and "a" in panel.rows
     assert "Restart the kernel" in panel.click("statistics", "a")["error"]

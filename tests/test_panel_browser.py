@@ -132,6 +132,17 @@ def test_reload_restart_and_restore(notebook):
     assert notebook.run("print(a.tolist())") == "[0, 1, 2, 3]"
 
 
+def test_it_catches_up_after_lost_messages(notebook):
+    notebook.run("""
+        from gpuws._notebook.panel import panel
+        channel = panel().comm; channel.send = lambda *args, **kwargs: None
+        %gpu unheard = xp.ones(3)
+    """)
+    expect(notebook.row("unheard")).to_have_count(0)
+    notebook.run("del channel.send")
+    expect(notebook.row("unheard")).to_be_visible()
+
+
 @pytest.mark.parametrize("ending", ["crash", "shutdown"])
 def test_it_notices_the_kernels_end(notebook, ending):
     if ending == "crash":

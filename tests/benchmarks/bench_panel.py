@@ -1,5 +1,6 @@
 """What an open panel costs: processor time, slowdown of a cell, delay, message sizes and scrolling."""
 
+import ast
 import contextlib
 import statistics
 import time
@@ -24,10 +25,10 @@ def array_step():
     for _ in range(10): y = x * 2 + 1
     float(y[0])
 def rate(step, seconds):
-    start, steps = time.perf_counter(), 0
+    start, on_processor, steps = time.perf_counter(), time.thread_time(), 0
     while (spent := time.perf_counter() - start) < seconds:
         step(); steps += 1
-    return steps / spent
+    return steps / spent, max(1 - (time.thread_time() - on_processor) / spent, 0)
 idle_shares = queue.Queue()
 def watch_idle():
     start = time.process_time(); time.sleep({IDLE_SECONDS})
@@ -55,16 +56,25 @@ SCROLL = """async (scroller) => {
 
 
 def _slowdown(kernel, label, step):
-    """The median of paired rounds in one kernel, which take turns to go first."""
-    rates = {True: [], False: []}
+    """The median of paired rounds in one kernel, which take turns to go first.
+
+    The share of time for which the loop was off the processor is given too: it is what waiting for the
+    GIL costs, and holds steady on a machine whose speed does not. Noise that hides the answer gives no verdict.
+    """
+    rounds = {True: [], False: []}
     for number in range(ROUNDS):
         for is_open in (True, False) if number % 2 else (False, True):
             kernel.run("%gpu panel" if is_open else CLOSE)
-            rates[is_open].append(float(kernel.run(f"print(rate({step}, {ROUND_SECONDS}))")))
-    slowdown = statistics.median(closed / opened for opened, closed in zip(*rates.values(), strict=True)) - 1
-    opened, closed = map(statistics.median, rates.values())
-    figure = f"{slowdown:+.1%} ({opened:,.0f} steps/s)"
-    return f"Panel: slowdown of {label}", figure, f"{closed:,.0f} steps/s with no panel", "under 2%", slowdown < 0.02
+            rounds[is_open].append(ast.literal_eval(kernel.run(f"print(rate({step}, {ROUND_SECONDS}))")))
+    pairs = [closed[0] / opened[0] - 1 for opened, closed in zip(rounds[True], rounds[False], strict=True)]
+    slowdown, error = statistics.median(pairs), statistics.stdev(pairs) / ROUNDS**0.5
+    opened, closed = (
+        "{:,.0f} steps/s, held up {:.2%} of the time".format(*map(statistics.median, zip(*rounds[key], strict=True)))
+        for key in (True, False)
+    )
+    met = None if abs(slowdown - 0.02) < 2 * error else slowdown < 0.02
+    figure = f"{slowdown:+.1%} ± {error:.1%} ({opened})"
+    return f"Panel: slowdown of {label}", figure, f"no panel: {closed}", "under 2%", met
 
 
 def _delay(kernel, panel):
@@ -72,7 +82,7 @@ def _delay(kernel, panel):
     delays = []
     for name in ("first", "second", "third"):
         declare = f"{name} = ws.declare({name!r}, lambda: xp.ones(1)); made = time.time()"
-        request = kernel.start(f"rate(python_step, 0.05); {declare}; rate(python_step, 0.55)")
+        request = kernel.start(f"rate(python_step, 0.05); {declare}; rate(python_step, 0.55);")
         panel.wait(lambda: name in panel.rows)  # noqa: B023
         arrived = time.time()
         kernel.finish(request)

@@ -2,6 +2,7 @@
 
 Some front ends lose what a thread sends, and say nothing. So whatever a thread sent goes again with
 the next message that is sure to arrive. Applying a change twice does no harm.
+The sure messages are counted, so that a browser that was offline sees the gap and asks for everything.
 """
 
 import json
@@ -21,6 +22,7 @@ class Feed:
         self._due: dict[str, None] = {}
         self._unsure: dict[str, None] = {}
         self._overflowed = False
+        self._serial = 0
 
     def put(self, key: str, value: Any) -> None:
         if self._items.get(key) != value:
@@ -39,20 +41,26 @@ class Feed:
         self._unsure |= due
         if len(self._unsure) > _MOST_UNSURE:  # A long cell that makes and drops arrays without end.
             self._unsure, self._overflowed, everything = {}, True, everything or sure
-        self._send_in_parts(self._items if everything else self._unsure if sure else due, everything)
+        self._send_in_parts(self._items if everything else self._unsure if sure else due, everything, sure)
         if sure:
             self._unsure, self._overflowed = {}, False
 
-    def _send_in_parts(self, keys: Iterable[str], reset: bool) -> None:
+    def _send_in_parts(self, keys: Iterable[str], reset: bool, sure: bool) -> None:
         items: dict[str, Any] = {}
         size = 0
         for key in keys:
             value = self._items.get(key)  # None says that it is gone.
             length = len(json.dumps([key, value]))
             if items and size + length > _MESSAGE_BYTES:
-                self._send({"type": "items", "items": items, "reset": reset, "more": True})
+                self._send_part(items, reset, sure, more=True)
                 items, size, reset = {}, 0, False
             items[key] = value
             size += length
         if items:
-            self._send({"type": "items", "items": items, "reset": reset, "more": False})
+            self._send_part(items, reset, sure, more=False)
+
+    def _send_part(self, items: dict[str, Any], reset: bool, sure: bool, more: bool) -> None:
+        after, self._serial = self._serial, self._serial + sure
+        self._send(
+            {"type": "items", "items": items, "reset": reset, "more": more, "after": after, "serial": self._serial}
+        )

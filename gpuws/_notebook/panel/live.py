@@ -63,6 +63,7 @@ class LivePanel:
         self._publisher.publish(sure=True, everything=everything)
 
     def _refresh(self) -> None:
+        self._poller.note_published()
         snapshot = self._publisher.publish(sure=True)
         if self._tabled is not None and report.rows(snapshot) != self._tabled:
             self._show_table(snapshot, update=True)

@@ -75,6 +75,11 @@ class Poller:
         self._wanted_at = time.monotonic()
         self._woken.set()
 
+    def note_published(self) -> None:
+        """Another thread is about to send a snapshot, so this one need not repeat it."""
+        self._saved, self._published_at = self._savings(), time.monotonic()
+        self._reading = self._read(self._reading.other_bytes)
+
     def stop(self) -> None:
         self._stopped = True
         self._woken.set()
@@ -97,14 +102,19 @@ class Poller:
         # A server takes any message for activity, and would never cull a kernel that nobody is watching.
         return _IDLE_TICK_SECONDS if time.monotonic() < self._wanted_at + _ATTENTION_SECONDS else None
 
+    def _read(self, other_bytes: int) -> _Reading:
+        return _Reading(self._ws._storage.ledger.version, len(self._notebook.namespace or ()), other_bytes)
+
+    def _savings(self) -> float:
+        return min(self._saved + (time.monotonic() - self._published_at) * _CHANGE_SHARE, _MOST_SAVED_SECONDS)
+
     def _tick(self) -> None:
         storage, busy = self._ws._storage, self._notebook.is_busy
         usage = measure(storage, self._ws._ladder.hook) if busy else None
         if usage is not None:
             self._timeline.sample(usage)
-        reading = _Reading(storage.ledger.version, len(self._notebook.namespace or ()), usage.other if usage else 0)
-        waited = time.monotonic() - self._published_at
-        saved = min(self._saved + waited * _CHANGE_SHARE, _MOST_SAVED_SECONDS)
+        reading = self._read(usage.other if usage else self._reading.other_bytes)
+        waited, saved = time.monotonic() - self._published_at, self._savings()
         routine = _BUSY_ROUTINE_SECONDS if busy else _IDLE_ROUTINE_SECONDS
         # Temporaries move the bytes all the time, so those alone do not hurry a snapshot past the routine.
         moved = abs(reading.other_bytes - self._reading.other_bytes) >= MiB and waited >= routine
