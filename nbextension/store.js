@@ -6,6 +6,7 @@ const HELLO_MS = 200;
 const PING_MS = 30_000;
 const SILENCE_MS = 5_000;
 const QUEUED_MS = 400;
+const ENDINGS = ["restarting", "autorestarting", "terminating", "dead"];
 
 /** @typedef {{ action: Action, row: string, queued: boolean, settle: (answer: Answer) => void }} Request */
 
@@ -27,23 +28,38 @@ export class Store {
   complete = false;
 
   #model;
+  #kernel;
   /** @type {Set<() => void>} */
   #views = new Set();
   #resetting = false;
+  #serial = 0;
+  /** Silence may pass, but the end of a kernel does not. */
+  #ended = false;
   #silence = 0;
   #pings = setInterval(() => this.#ping(), PING_MS);
   #onVisible = () => this.#ping();
+  #onKernelGone = () => {
+    this.#ended = true;
+    this.#disconnect();
+  };
+  /** @type {(sender: unknown, status: string) => void} */
+  #onKernelStatus = (_, status) => (ENDINGS.includes(status) ? this.#onKernelGone() : undefined);
 
   /** @param {Model} model */
   constructor(model) {
     this.#model = model;
     model.on("msg:custom", (message) => this.#receive(message));
-    // Jupyter's widget managers say this when the kernel restarts. Elsewhere an unanswered ping does.
-    model.on("comm_live_update", () => this.#disconnect());
+    // Not every front end gives these signs of a kernel's end. Without them, an unanswered ping tells.
+    model.on("comm_live_update", this.#onKernelGone);
+    this.#kernel = model.widget_manager?.kernel;
+    this.#kernel?.statusChanged?.connect(this.#onKernelStatus);
+    this.#kernel?.disposed?.connect(this.#onKernelGone);
     document.addEventListener("visibilitychange", this.#onVisible);
   }
 
   close() {
+    this.#kernel?.statusChanged?.disconnect(this.#onKernelStatus);
+    this.#kernel?.disposed?.disconnect(this.#onKernelGone);
     clearInterval(this.#pings);
     clearTimeout(this.#silence);
     document.removeEventListener("visibilitychange", this.#onVisible);
@@ -89,11 +105,14 @@ export class Store {
   #receive(message) {
     clearTimeout(this.#silence);
     this.connected = true;
+    this.#ended = false;
     if (message.type === "answer") {
       this.requests.get(message.request)?.settle(message);
       this.requests.delete(message.request);
     } else if (message.type === "items") {
       if (message.reset) this.#reset();
+      else if (message.after !== this.#serial && (this.complete || this.#resetting)) this.#send({ type: "hello" });
+      this.#serial = message.serial;
       for (const [key, value] of Object.entries(message.items)) this.#apply(key, value);
       if (message.more) return;
       this.complete ||= this.#resetting;
@@ -128,7 +147,7 @@ export class Store {
 
   /** Also tells the kernel that somebody is looking, without which its updates stop between cells. */
   #ping() {
-    if (!this.#views.size || !this.connected) return;
+    if (!this.#views.size || this.#ended) return;
     if (this.complete && (document.hidden || this.status.busy)) return;
     this.#send({ type: this.complete ? "ping" : "hello" });
     clearTimeout(this.#silence);

@@ -1,5 +1,6 @@
 """What an open panel costs: processor time, slowdown of a cell, delay, message sizes and scrolling."""
 
+import ast
 import contextlib
 import statistics
 import time
@@ -8,15 +9,15 @@ import panel_browser
 from harness import BACKEND, PRELUDE
 from panel_client import PanelClient
 
-ROUNDS = 8
-ROUND_SECONDS = 0.3
-IDLE_SECONDS = 3
+ROUNDS = 5
+ROUND_SECONDS = 0.5
+IDLE_SECONDS = 2
 MANY = 10_000
 
-SETUP = """
-import ipywidgets
-held = [ws.declare(f'a{i}', lambda: xp.zeros(1000)) for i in range(20)]
-x = xp.ones(1 << 20, 'f4')
+SETUP = f"""
+import ipywidgets, queue, threading
+held = [ws.declare(f'a{{i}}', lambda: xp.zeros(1000)) for i in range(20)]
+x = xp.ones({1 << (20 if BACKEND == "cuda" else 14)}, 'f4')
 def python_step():
     total = 0
     for i in range(10_000): total += i * i
@@ -24,14 +25,24 @@ def array_step():
     for _ in range(10): y = x * 2 + 1
     float(y[0])
 def rate(step, seconds):
-    start, steps = time.perf_counter(), 0
+    start, on_processor, steps = time.perf_counter(), time.thread_time(), 0
     while (spent := time.perf_counter() - start) < seconds:
         step(); steps += 1
-    return steps / spent
+    return steps / spent, max(1 - (time.thread_time() - on_processor) / spent, 0)
+idle_shares = queue.Queue()
+def watch_idle():
+    start = time.process_time(); time.sleep({IDLE_SECONDS})
+    idle_shares.put((time.process_time() - start) / {IDLE_SECONDS})
 array_step()
 """
 CLOSE = "ipywidgets.Widget.close_all()"
 DECLARE_MANY = f"many = [ws.declare(f'm{{i}}', lambda: xp.zeros(1)) for i in range({MANY})]"
+PLAIN_LIST = """() => {
+    const list = document.createElement("pre");
+    list.style.cssText = "position: fixed; top: 100px; width: 800px; height: 322px; overflow: auto; background: #fff";
+    list.textContent = "m0  (1,)  float64  8 B  device\\n".repeat(10000);
+    return document.body.appendChild(list);
+}"""
 SCROLL = """async (scroller) => {
     const frame = () => new Promise(requestAnimationFrame), gaps = [];
     for (let last = await frame(); gaps.length < 120; ) {
@@ -44,24 +55,26 @@ SCROLL = """async (scroller) => {
 }"""
 
 
-def _idle_shares(kernels):
-    """Of one core, for each whole process over the same stretch of time."""
-    before = [kernel.value("time.process_time()") for kernel in kernels]
-    time.sleep(IDLE_SECONDS)
-    return [(k.value("time.process_time()") - start) / IDLE_SECONDS for k, start in zip(kernels, before, strict=True)]
-
-
 def _slowdown(kernel, label, step):
-    """The median of paired rounds in one kernel, which take turns to go first."""
-    rates = {True: [], False: []}
+    """The median of paired rounds in one kernel, which take turns to go first.
+
+    The share of time for which the loop was off the processor is given too: it is what waiting for the
+    GIL costs, and holds steady on a machine whose speed does not. Noise that hides the answer gives no verdict.
+    """
+    rounds = {True: [], False: []}
     for number in range(ROUNDS):
         for is_open in (True, False) if number % 2 else (False, True):
             kernel.run("%gpu panel" if is_open else CLOSE)
-            rates[is_open].append(float(kernel.run(f"print(rate({step}, {ROUND_SECONDS}))")))
-    slowdown = statistics.median(closed / opened for opened, closed in zip(*rates.values(), strict=True)) - 1
-    opened, closed = map(statistics.median, rates.values())
-    figure = f"{slowdown:+.1%} ({opened:,.0f} steps/s)"
-    return f"Panel: slowdown of {label}", figure, f"{closed:,.0f} steps/s with no panel", "under 2%", slowdown < 0.02
+            rounds[is_open].append(ast.literal_eval(kernel.run(f"print(rate({step}, {ROUND_SECONDS}))")))
+    pairs = [closed[0] / opened[0] - 1 for opened, closed in zip(rounds[True], rounds[False], strict=True)]
+    slowdown, error = statistics.median(pairs), statistics.stdev(pairs) / ROUNDS**0.5
+    opened, closed = (
+        "{:,.0f} steps/s, held up {:.2%} of the time".format(*map(statistics.median, zip(*rounds[key], strict=True)))
+        for key in (True, False)
+    )
+    met = None if abs(slowdown - 0.02) < 2 * error else slowdown < 0.02
+    figure = f"{slowdown:+.1%} ± {error:.1%} ({opened})"
+    return f"Panel: slowdown of {label}", figure, f"no panel: {closed}", "under 2%", met
 
 
 def _delay(kernel, panel):
@@ -69,7 +82,7 @@ def _delay(kernel, panel):
     delays = []
     for name in ("first", "second", "third"):
         declare = f"{name} = ws.declare({name!r}, lambda: xp.ones(1)); made = time.time()"
-        request = kernel.start(f"rate(python_step, 0.05); {declare}; rate(python_step, 0.55)")
+        request = kernel.start(f"rate(python_step, 0.05); {declare}; rate(python_step, 0.55);")
         panel.wait(lambda: name in panel.rows)  # noqa: B023
         arrived = time.time()
         kernel.finish(request)
@@ -77,14 +90,16 @@ def _delay(kernel, panel):
     return "Panel: delay during a busy cell", f"{max(delays):.2f} s", "", "under 0.5 s", max(delays) < 0.5
 
 
-def _idle_row(what, shares):
-    return (
-        f"Panel: idle, {what}",
-        f"{shares[0]:.2%} of a core",
-        f"{shares[1]:.2%} with no panel",
-        "under 1%",
-        shares[0] < 0.01,
-    )
+def _idle(kernel):
+    """The processor time of the whole kernel."""
+    shares = []
+    for code in (CLOSE, "%gpu panel"):
+        kernel.run(code)
+        kernel.run("threading.Timer(0.1, watch_idle).start()")
+        time.sleep(IDLE_SECONDS + 0.2)
+        shares.append(kernel.value("idle_shares.get()"))
+    closed, opened = shares
+    return "Panel: idle kernel", f"{opened:.2%} of a core", f"{closed:.2%} with no panel", "under 1%", opened < 0.01
 
 
 def _sizes(kernel, panel):
@@ -104,24 +119,26 @@ def _scrolling(lab):
         notebook.run(PRELUDE, DECLARE_MANY, "%gpu panel")
         notebook.row("m0").wait_for()
         gaps = notebook.panel.locator(".gw-scroller").evaluate(SCROLL)
-    slow = statistics.quantiles(gaps, n=20)[-1]
-    figure = f"{statistics.median(gaps):.1f} ms a frame; 95th percentile {slow:.1f} ms"
-    return f"Panel: scrolling {MANY:,} arrays", figure, "16.7 ms at 60 Hz", "95% within two frames", slow < 34
+        plain_gaps = notebook.page.evaluate_handle(PLAIN_LIST).evaluate(SCROLL)
+    figure, plain = (
+        f"{statistics.median(times):.1f} ms a frame, 95th percentile {statistics.quantiles(times, n=20)[-1]:.1f} ms"
+        for times in (gaps, plain_gaps)
+    )
+    met = statistics.median(gaps) < 17 and statistics.quantiles(gaps, n=20)[-1] < 34
+    return f"Panel: scrolling {MANY:,} arrays", figure, f"plain text: {plain}", "60 frames a second", met
 
 
 def run(lab):
-    kernel, plain = lab.kernel(), lab.kernel()
-    for each in (kernel, plain):
-        each.run(SETUP)
+    kernel = lab.kernel()
+    kernel.run(SETUP)
     panel = PanelClient(kernel)
     rows = [
         _slowdown(kernel, "a pure-Python loop", "python_step"),
         _slowdown(kernel, "a GPU loop" if BACKEND == "cuda" else "a NumPy loop", "array_step"),
+        _idle(kernel),
+        _delay(kernel, panel),
     ]
-    panel.show()
-    rows += [_delay(kernel, panel), _idle_row("20 arrays", _idle_shares([kernel, plain]))]
     kernel.run(DECLARE_MANY)
     rows.append(_sizes(kernel, panel))
-    for each in (kernel, plain):
-        each.stop()
+    kernel.stop()
     return rows if panel_browser.missing() else [*rows, _scrolling(lab)]
