@@ -16,6 +16,7 @@ __all__ = [
     "GPUWorkspace",
     "OutOfMemory",
     "load_ipython_extension",
+    "panel",
     "unload_ipython_extension",
     "workspace",
     "xp",
@@ -31,6 +32,14 @@ def workspace() -> GPUWorkspace:
     ws = _the_workspace()
     _kernel.join(ws)
     return ws
+
+
+@_errors.public
+def panel() -> _Any:
+    """Return the memory panel as an ipywidgets widget, to put in a layout of your own."""
+    from ._notebook.panel import panel as the_panel
+
+    return the_panel()
 
 
 def __getattr__(name: str) -> _Any:

@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "meter" in item.fixturenames:
             item.add_marker(pytest.mark.counts_memory)
+        if _counts_memory(item):
+            item.add_marker(pytest.mark.xdist_group("counts_memory"))
         if item.get_closest_marker("gpu") and BACKEND != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     # The counting tests go first, while no worker is exiting and giving memory back.
@@ -35,16 +37,40 @@ def _counts_memory(item):
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_protocol(item):
-    """With `-n`, a test that reads the machine-wide count of memory runs while no other does."""
+def pytest_runtest_protocol(item, nextitem):
+    """With `-n`, one worker runs all the tests that read the machine-wide count of memory, while the rest wait."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         return (yield)
-    path = os.path.join(tempfile.gettempdir(), f"gpuws-tests-{os.getuid()}")
-    with open(f"{path}.turn", "w") as turn, open(f"{path}.lock", "w") as lock:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # A stream of sharers must not starve one that waits to be alone.
-        fcntl.flock(lock, fcntl.LOCK_EX if _counts_memory(item) else fcntl.LOCK_SH)
-        fcntl.flock(turn, fcntl.LOCK_UN)
+    if _HELD_LOCK.is_free:
+        _HELD_LOCK.take(alone=_counts_memory(item))
+    try:
         return (yield)
+    finally:
+        if not (_counts_memory(item) and nextitem and _counts_memory(nextitem)):
+            _HELD_LOCK.release()
+
+
+class _MachineLock:
+    def __init__(self):
+        self._path = os.path.join(tempfile.gettempdir(), f"gpuws-tests-{os.getuid()}")
+        self._descriptor = None
+
+    @property
+    def is_free(self):
+        return self._descriptor is None
+
+    def take(self, alone):
+        with open(f"{self._path}.turn", "w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # A stream of sharers must not starve one that waits to be alone.
+            self._descriptor = os.open(f"{self._path}.lock", os.O_CREAT | os.O_RDWR)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+
+    def release(self):
+        os.close(self._descriptor)
+        self._descriptor = None
+
+
+_HELD_LOCK = _MachineLock()
 
 
 @pytest.fixture

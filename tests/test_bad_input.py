@@ -10,6 +10,8 @@ REFUSALS = [
     ("%gpu --kep x = [1]", "Unknown flag --kep. Did you mean --keep?"),
     ("%gpu --keep=no x = [1]", "takes no value"),
     ("%gpu --keep", "one assignment"),
+    ("%gpu x = xp.ones(3) --keep", "Flags go before the name"),
+    ("%gpu x = await later()", "Await in plain Python first"),
     ("%gpu --keep ls", "%gpu help"),
     ("%gpu free --al", "Did you mean --all?"),
     ("%gpu free", "%gpu free NAME"),

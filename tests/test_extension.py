@@ -110,6 +110,18 @@ def test_tab_completion(k, typed, expected):
     assert k.complete(typed) == sorted(expected)
 
 
+def test_loading_from_a_profile(lab, tmp_path):
+    profile = tmp_path / "ipython/profile_default"
+    profile.mkdir(parents=True)
+    (profile / "ipython_config.py").write_text(
+        "c.InteractiveShellApp.extensions = ['gpuws']; c.GPUWorkspace.linger = 7"
+    )
+    k = lab.kernel(load=False)
+    k.run("%gpu x = [1]", "import gpuws; ws = gpuws.workspace()")
+    assert k.value("(ws.linger, ws.snapshot().arrays[0].made_in, ws._storage.frontend.is_busy)") == (7, 1, False)
+    assert k.run("import ipywidgets; isinstance(gpuws.panel(), ipywidgets.DOMWidget)") == "True"
+
+
 def test_terminal_ipython(lab):
     cell = "%gpu x = xp.ones(3)\n%gpu x = xp.ones(3)\n%gpu panel\n%gpu doctor"
     finished = lab.python("-m", "IPython", "--ext", "gpuws", "-c", cell)

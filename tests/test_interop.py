@@ -50,6 +50,16 @@ def test_pytorch_tensors_can_be_declared_and_read(lab):
     assert k.value("[(h.path, h.what) for h in ws.why('x').holders]") == [('model._buffers["b"]', "a PyTorch tensor")]
 
 
+def test_an_autograd_graph_in_the_history_does_not_keep_a_dropped_array(lab):
+    require("torch")
+    k = lab.kernel()
+    k.run(f"import torch; w = torch.ones(4, device={'cuda' if ON_GPU else 'cpu'!r}, requires_grad=True)")
+    k.run("%gpu a = xp.ones(4, 'f4')", "loss = (w * torch.from_dlpack(a)).sum()", "loss", "del a")
+    assert "autograd graphs of these tensors may hold it: loss" in k.run("%gpu why a")
+    k.run("loss", "del loss")
+    assert k.value("ws.snapshot().arrays") == ()
+
+
 def test_jax_arrays_can_be_declared_and_read(lab):
     require("jax")
     k = lab.kernel()

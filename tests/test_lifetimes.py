@@ -94,6 +94,26 @@ def test_other_ways_to_own_an_array_end_the_same(k, meter, declare, show, drop):
     assert meter.arrays() == 0
 
 
+def test_a_global_that_a_scripts_function_needs_is_left_and_named(k, tmp_path):
+    script = "import gpuws\nx = gpuws.workspace().declare('x', lambda: [5])\ndef g(): return x\ndef f(): return g()"
+    (tmp_path / "needs.py").write_text(script)
+    k.run("%run needs.py", "del x, g")
+    assert k.value("f().tolist()") == [5]
+    k.run(k.value("ws.why('x').holders[0].release"))
+    assert k.value("ws.snapshot().arrays") == ()
+
+
+def test_a_hook_does_not_wait_for_a_fence_that_cannot_be_made(k):
+    k.run("%gpu x = [1]", "tries = []; ws._storage.backend.fence = tries.append", "del x", "pass")
+    assert k.value("(row('x').location, len(tries) < 50)") == ("pending", True)
+    k.run("del ws._storage.backend.fence")
+
+
+def test_shell_commands_cost_no_slabs(k):
+    k.run(*(f"!true\n%gpu a{number} = [1]" for number in range(4)))
+    assert k.value("ws.snapshot().device_bytes") == 2 << 20
+
+
 def test_the_history_keeps_working(k):
     k.run("%gpu x = xp.ones(3)", "[1, 2]", "x", "del x")
     assert k.value("(list(ws), __, 'released' in _)") == ([], [1, 2], True)

@@ -1,7 +1,7 @@
 """The reclaim ladder: by `capacity` on both backends, and by a card that is really full on CUDA."""
 
 import pytest
-from harness import BIG, PRELUDE
+from harness import BIG, NATIVE_REFERENCE, PRELUDE
 
 LOCATIONS = "{a.name: a.location for a in ws.snapshot().arrays}"
 
@@ -45,15 +45,23 @@ def test_waiting_arrays_are_parked_first(lab):
     assert k.value("(row('old').location, row('old').parked, int(ws['old'][-1]))") == ("waiting", True, 7)
 
 
-def test_garbage_and_old_outputs_go_before_anything_is_parked(k):
-    k.run("ws.capacity = '16MiB'; gc.disable(); in_use = xp.ones(1 << 20)", "in_use", "xp.ones(1 << 20)", declare("a"))
+def test_garbage_goes_before_anything_is_parked_and_outputs_that_cannot_help_stay(k):
+    k.run("ws.capacity = '16MiB'; gc.disable()", "xp.ones(1 << 20)", declare("a"))
     try:
-        k.run("def f():\n    loop = [ws.declare('lost', lambda: xp.ones(8 << 20, 'u1'))]\n    loop.append(loop)")
-        said = k.run(f"f()\nws._storage.ledger.news.clear()\n{declare('b')}")
+        k.run(NATIVE_REFERENCE, "loop = [native_reference(ws.declare('lost', lambda: xp.ones(8 << 20, 'u1')))]")
+        k.run("loop.append(loop); del loop")
+        said = k.run(declare("b"))
     finally:
         k.run("gc.enable()")
-    assert "let go of 1 array that only old outputs or tracebacks held" in said and "parked" not in said
-    assert k.value("(__ is in_use, 'released' in _)") == (True, True)
+    assert "collected" in said and "parked" not in said
+    assert k.value("_.shape") == (1 << 20,)
+
+
+def test_a_full_device_costs_only_the_outputs_that_nothing_else_holds(k):
+    k.run("in_use = xp.ones(1 << 20)", "xp.ones(9)", "in_use", "xp.ones(1 << 20)")
+    result = k.attempt("%gpu b = np.broadcast_to(np.uint8(1), ws.snapshot().devices[0].total_bytes - (4 << 20))")
+    assert result.error == "OutOfMemory" and "let go of 1 array that only old outputs" in result.stdout
+    assert k.value("(___.shape, __ is in_use, 'released' in _)") == ((9,), True, True)
 
 
 @pytest.mark.parametrize("setting", ["reclaim", "auto_park"])

@@ -55,6 +55,16 @@ def anything(*values): return xp.ones(2)
 """
 
 
+THROUGH_A_HELPER = """
+n = 3
+class Model:
+    def build(self): return xp.ones(n)
+def use(model): return model.build()
+def f(): model = Model(); return use(model)
+"""
+DISPATCHED = "n = 3\n@functools.singledispatch\ndef f(v): return [0]\n@f.register(int)\ndef of_int(v): return [n]"
+
+
 @pytest.mark.parametrize(
     ("setup", "expression", "unrelated", "change", "label"),
     [
@@ -86,6 +96,19 @@ def anything(*values): return xp.ones(2)
         ("def of(n): return lambda: xp.ones(n)\nf = of(3)", "f()", "f = of(3)", "f = of(4)", "f"),
         ("f = functools.partial(xp.ones, 3)", "f()", "", "f = functools.partial(xp.ones, 4)", "f"),
         ("os.environ['N'] = '3'", "xp.ones(int(os.environ['N']))", "", "os.environ['N'] = '4'", "os.environ['N']"),
+        ("os.environ['N'] = '3'", "xp.ones(int(os.getenv('N')))", "", "os.environ['N'] = '4'", "os.environ['N']"),
+        (THROUGH_A_HELPER, "f()", "", "n = 4", "n"),
+        ("n = 3\nclass G(Pair):\n def f(self): return [n]\ng = G(1, 2)", "g.f()", "", "n = 4", "n"),
+        ("class L(list): pass\ns = L(); s.n = 3", "anything(s)", "", "s.n = 4", "s"),
+        (DISPATCHED, "f(1)", "", "n = 4", "n"),
+        (
+            "f = functools.cache(functools.partial(max, 3))",
+            "f(1)",
+            "",
+            "f = functools.cache(functools.partial(max, 4))",
+            "f",
+        ),
+        ("def size(a): return a.sum()\na = xp.ones(3)", "size(a)", "", "a[0] = 9", "a"),
         ("a = xp.arange(9)", "a * 2", "a = a.copy()", "a[4] = 0", "a"),
         ("a = xp.arange(9)", "a * 2", "", "a[:2] = a[1::-1].copy()", "a"),
         ("a = np.arange(9)", "a * 2", "", "a[8] = 0", "a"),
@@ -126,6 +149,7 @@ def test_checking_runs_no_property(k):
     [
         ("", "np.load('scan.npy')"),
         ("def load(name): return np.load(name + '.npy')", "load('sc' + 'an')"),
+        ("name = 'ypn.nacs'", "list(open(name[::-1].lower(), 'rb').read())"),
         ("import pathlib; p = pathlib.Path('scan.npy')", "np.load(p, mmap_mode='r')"),
         ("import concurrent.futures as c", "c.ThreadPoolExecutor().submit(np.load, ''.join('scan.npy')).result()"),
         # Named, and opened by no Python call, as with a library written in C.
@@ -155,6 +179,22 @@ def test_a_new_file_in_a_listed_directory_rebuilds(k, tmp_path):
     assert status(k.run(declaration)) == "reused"
     np.save(tmp_path / "b.npy", np.arange(3))
     assert k.run(declaration).startswith("x  (2, 3)")
+
+
+def test_a_new_subdirectory_or_an_awaited_file_rebuilds_and_a_log_does_not(k, tmp_path):
+    (tmp_path / "runs/1").mkdir(parents=True)
+    np.save(tmp_path / "runs/1/x.npy", 1)
+    k.run("import glob\ndef log(v):\n    with open('run.log', 'a') as file: file.write('.')\n    return v")
+    cell = """
+    %gpu runs = log([np.load(f) for f in glob.glob('runs/*/x.npy')])
+    %gpu cached = log(np.load('cache.npy') if os.path.exists('cache.npy') else 0)
+    """
+    assert k.run(cell, cell).count("  reused") == 2
+    (tmp_path / "runs/2").mkdir()
+    np.save(tmp_path / "runs/2/x.npy", 2)
+    np.save(tmp_path / "cache.npy", 3)
+    statuses = [status(line) for line in k.run(cell).splitlines()]
+    assert statuses == ["rebuilt (the list of files in runs/ changed)", "rebuilt (cache.npy changed)"]
 
 
 def test_a_data_set_of_many_files_is_watched_by_directory(k, tmp_path):
@@ -197,6 +237,14 @@ def test_an_uncomparable_object_is_known_by_identity(k):
     assert status(k.run("%gpu z = eval('1')", "%gpu z = eval('1')")) == "reused (what eval() reads not checked)"
 
 
+def test_a_new_random_generator_is_another_object(k):
+    k.run("rng = np.random.default_rng(0)", "%gpu x = rng.random(2)")
+    assert status(k.run("%gpu x = rng.random(2)")) == "reused (rng not checked)"
+    for _ in range(3):
+        k.run("del rng; rng = np.random.default_rng(0)")
+        assert status(k.run("%gpu x = rng.random(2)")) == "rebuilt (rng changed)"
+
+
 def test_inputs_are_not_kept_alive(k):
     k.run("import weakref\nclass Model: pass\nm = Model(); a = xp.ones(3); refs = weakref.ref(m), weakref.ref(a)")
     k.run("%gpu x = a + (m is None)", "%gpu x = a + (m is None)", "del m, a")
@@ -216,8 +264,10 @@ def test_a_reloaded_module_is_reported_even_if_only_a_helper_changed(k, tmp_path
     (tmp_path / "edited.py").write_text(source.format(3))
     k.run("sys.path.insert(0, os.getcwd()); import edited, importlib", "%gpu x = edited.make()")
     assert status(k.run("importlib.reload(edited);", "%gpu x = edited.make()")) == "reused"
+    build = "%%gpu build y\nfrom edited import make\ny = make()"
+    assert status(k.run(build, build)) == "reused"
     (tmp_path / "edited.py").write_text(source.format(40))
-    k.run("importlib.reload(edited);")
+    assert status(k.run("importlib.reload(edited);", build)) == "reused (edited changed; --fresh rebuilds)"
     assert status(k.run("%gpu x = edited.make()")) == "reused (edited.make changed; --fresh rebuilds)"
 
 
@@ -277,6 +327,51 @@ def test_a_declaration_that_reads_itself_is_evaluated_every_time(k):
     k.run("def advance(): return u * 2", "%gpu u = advance()", "%gpu u = advance()")
     assert k.value("(u.tolist(), row('u').kept)") == ([8, 8], True)
     assert "has been modified" in k.refusal("%gpu --keep u = xp.zeros(2)")
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression"),
+    [
+        (
+            "class Net:\n    def init(self): return xp.zeros(2)\n    def forward(self): return w\nnet = Net()",
+            "net.init()",
+        ),
+        ("class Net:\n    def __call__(self): return w\ndef init(net): return xp.zeros(2)", "init(Net())"),
+        ("def init(again=False): return w if again else xp.zeros(2)", "init()"),
+    ],
+)
+def test_code_that_only_mentions_the_array_does_not_make_it_read_itself(k, setup, expression):
+    k.run(setup, f"%gpu --keep w = {expression}", f"%gpu --fresh w = {expression}", "w += 7")
+    assert status(k.run(f"%gpu --keep w = {expression}")).startswith("reused (modified")
+    assert k.value("w.tolist()") == [7, 7]
+
+
+def test_reading_itself_excuses_only_the_array_that_is_read(k):
+    k.run("%gpu --keep a, b = xp.zeros((2, 2))", "state = {}\ndef init(state): return xp.zeros(2)")
+    k.run(*["%gpu a, b = a + 1, xp.zeros(2)"] * 2, "b += 1")
+    assert "b is kept and has been modified" in k.refusal("%gpu a, b = a + 1, xp.zeros(2)")
+    k.run("%gpu --keep c = init(state)", "c += 1; state['c'] = c")
+    assert "state changed" in k.refusal("%gpu --keep c = init(state)")
+
+
+def test_a_method_or_a_dict_can_read_itself_and_a_kept_array_needs_no_variable(k):
+    k.run("class Sim:\n    def step(self): return u + 1\nsim = Sim()", "%gpu --keep u = [0]\n%gpu p = {'a': [0]}")
+    k.run(*["%gpu u = sim.step()\n%gpu p = {key: a + 1 for key, a in p.items()}"] * 2)
+    k.run("%gpu u = u + 1", "del u", "%gpu u = u + 1")
+    assert k.value("(u.tolist(), p['a'].tolist())") == ([4], [2])
+
+
+@pytest.mark.parametrize(
+    "update", ["for key in p: p[key] = p[key] + 1", "p['a'] = p['a'] + 1", "p['new'] = xp.ones(1)"]
+)
+def test_items_assigned_in_a_kept_dict_are_not_lost(k, update):
+    declaration = "%gpu --keep p = {'a': xp.zeros(1), 'b': xp.zeros(1)}"
+    assert "%gpu keep p" in k.run(declaration, update)
+    contents = k.value("{key: a.tolist() for key, a in p.items()}")
+    assert status(k.run(declaration)) == "reused (modified; --fresh resets)"
+    assert "has been modified" in k.refusal("%gpu p = {'other': [1]}")
+    k.run("%gpu keep p", "del p")
+    assert k.value("{key: a.tolist() for key, a in ws['p'].items()}") == contents
 
 
 def test_a_dropped_array_is_evaluated_again_even_if_a_view_is_left(k):

@@ -33,6 +33,14 @@ HOLDERS = "[(h.path, h.what, h.release) for h in ws.why('x').holders]"
         ("p = functools.partial(print, x)", "p.args[0]", "the array", "del p"),
         ("f = closure(x)", "f.__closure__[0].cell_contents", "the array in a closure", "del f"),
         ("def f(a=x): pass", "f.__defaults__[0]", "the array", "del f"),
+        ("m = collections.UserList(); m._inner = [x]", "m._inner[0]", "the array", "del m"),
+        ("model = Model(); model._own = x", "model._own", "the array", "del model._own"),
+        (
+            "f = functools.cache(closure(x))",
+            "f.__wrapped__.__closure__[0].cell_contents",
+            "the array in a closure",
+            "del f",
+        ),
         ("g = generator(x)", "g", "the array inside this generator", "del g"),
         ("d = {Model(): x}", "d", "the array inside this dict", "del d"),
         ("o = np.empty(1, object); o[0] = x", "o", "the array inside this ndarray", "del o"),
@@ -72,6 +80,8 @@ def test_an_ordinary_variable_is_explained_with_its_hidden_holders(k):
     k.run("x = xp.ones(9); head = x[:1]", "x")
     paths = [path for path, _, _ in k.value(HOLDERS)]
     assert paths[:2] == ["x", "head"] and paths[2].startswith("Out[")
+    k.run("import weakref; alive = weakref.ref(x)", *(release for _, _, release in k.value(HOLDERS)))
+    assert k.value("alive()") is None
 
 
 def test_a_holder_that_cannot_be_found_is_admitted(k):

@@ -3,15 +3,15 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from .._errors import Error
 from .._memory import foreign
 from .._memory.backend import Array
+from .._process import identity
 from .._units import plural
 from . import files, reuse, signature, values
-from .inputs import Survey
 from .ledger import Entry
 from .parking import Parking
 from .placement import Placed, Placement
@@ -21,6 +21,7 @@ from .reuse import Declaration, Standing, Verdict
 from .signature import Signature
 from .snapshot import ArrayInfo, describe
 from .storage import Storage
+from .survey import Survey
 
 
 class Outcome(NamedTuple):
@@ -37,6 +38,8 @@ def value_of(entry: Entry, arrays: list[Array]) -> Any:
     """What the entry's name stands for: its array, or a dict of them."""
     if not entry.is_dict:
         return arrays[0]
+    if (altered := entry.altered_dict()) is not None:
+        return altered
     members = {member.key: array for member, array in zip(entry.live_members(), arrays, strict=True)}
     bound = None if entry.namespace is None else entry.namespace.get(entry.name)
     same = isinstance(bound, dict) and all(bound.get(key) is array for key, array in members.items())
@@ -117,7 +120,9 @@ class Declarer:
         if declaration.namespace is not None:  # Only now is it known that this array is not being replaced.
             self._parking.unpark_if_easy([entry])
         # The API prints no status, and a rescued array that gets this far has been checked.
-        may_be_modified = moves or (declaration.namespace is not None and (entry.kept or not entry.waiting))
+        may_be_modified = moves or (
+            declaration.namespace is not None and (entry.kept or not (entry.waiting and entry.rescued))
+        )
         modified = may_be_modified and standing.is_modified(storage.backend)
         notes = ["modified; --fresh resets", *notes] if modified else notes
         assert entry.signature is not None
@@ -146,6 +151,7 @@ class Declarer:
             try:
                 with contextlib.closing(Survey(self._storage.backend, declaration.namespace)) as survey:
                     declaration.survey(survey)
+                    survey.leave_out(verdict.left_out)
                     stamps = {} if watch is None else files.stamps(watch, survey.possible_paths())
                     recorded = signature.record(declaration.text, survey.readings, stamps)
                 status = f"rebuilt ({verdict.reason})" if verdict.reason else "created"
@@ -159,7 +165,9 @@ class Declarer:
     ) -> tuple[Entry, Any]:
         placement = Placement(self._storage, self._ladder, self._device(declaration, None))
         with placement.open():
-            return self._commit(declaration, [name], placement.place([name], [value]), recorded, modified)[0]
+            return self._commit(
+                declaration, [name], placement.place([name], [value]), recorded, [name] if modified else []
+            )[0]
 
     def keep_variables(self, names: list[str], namespace: dict[str, Any]) -> Iterator[Outcome]:
         """Copy ordinary variables in, each as if it had been written into the array of that name."""
@@ -190,7 +198,7 @@ class Declarer:
         names: list[str],
         placed: list[Placed],
         recorded: Signature | None,
-        modified: bool,
+        modified: Container[str],
     ) -> list[tuple[Entry, Any]]:
         storage, committed = self._storage, []
         with storage.transaction():
@@ -199,7 +207,7 @@ class Declarer:
                 kept = declaration.keep or (old is not None and old.kept)
                 if old is not None:
                     storage.forget(old, "replaced")
-                for member in members if modified else ():
+                for member in members if name in modified else ():
                     member.checksum = None
                 entry = Entry(name, members, recorded, declaration.module, kept=kept, made_in=storage.frontend.cell)
                 entry.hold = list(arrays) if kept else None
@@ -213,7 +221,7 @@ class Declarer:
         value = value_of(entry, arrays)
         if namespace is not None and (entry.namespace is not namespace or namespace.get(entry.name) is not value):
             entry.namespace, entry.told_of_rebinding = namespace, False
-            namespace[entry.name] = value
+            namespace[entry.name], entry.dict_identity = value, identity(value) if entry.is_dict else None
             self._storage.ledger.announce(entry)
         self._storage.ledger.named(entry, self._storage.frontend.cell)
         return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import sys
 import threading
@@ -17,6 +18,10 @@ _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 _LONGEST_PATH = 4096
 _MOST_SINGLE_FILES = 1000
 _WHOLESALE = "*/"
+_MOST_ABSENT = 16
+_LIKE_A_FILE = re.compile(r"[^./]\.[A-Za-z]\w{0,11}$")
+
+ABSENT = "absent"
 _NOT_DATA = ("/proc/", "/sys/", "/etc/")
 
 # What these read is code or a compiler's cache, never the user's data.
@@ -26,7 +31,6 @@ _MACHINERY = (
     "zipimport",
     "linecache",
     "ctypes.util",
-    "IPython",
     "cupy.cuda",
     "cupy._environment",
     "cuda.pathfinder",
@@ -43,6 +47,7 @@ class Watch:
 
     def __init__(self, outermost: FrameType) -> None:
         self.opened: set[str] = set()
+        self.written: set[str] = set()
         self.listed: set[str] = set()
         self._outermost = identity(outermost)  # Holding the frame would tie its arrays up in a cycle.
         self._directory = _working_directory()
@@ -53,8 +58,6 @@ class Watch:
     def notice(self, event: str, args: tuple[Any, ...], frame: FrameType | None) -> None:
         if threading.get_ident() in self._strangers or not isinstance(args[0], str | bytes | os.PathLike):
             return
-        if event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC):
-            return
         while frame is not None and identity(frame) != self._outermost:
             module = f"{frame.f_globals.get('__name__')}."
             if any(module.startswith(f"{package}.") for package in _MACHINERY):
@@ -63,7 +66,8 @@ class Watch:
         path = os.fsdecode(args[0])
         # A relative path stays relative: after %cd, the same line means another file.
         path = path if _working_directory() == self._directory else os.path.abspath(path)
-        (self.opened if event == "open" else self.listed).add(os.path.normpath(path))
+        is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC)
+        (self.written if is_write else self.opened if event == "open" else self.listed).add(os.path.normpath(path))
 
 
 def _working_directory() -> str | None:
@@ -113,27 +117,46 @@ def _directory_stamp(key: str, suffixes: list[str]) -> str | None:
         names = sorted(name for name in os.listdir(directory) if os.path.splitext(name)[1] in suffixes)
     except OSError:
         return None
+    names = [name for name in names if not name.startswith((".", "__pycache__"))]
     if key.endswith(_WHOLESALE):
         names = [f"{name} {file_stamp(os.path.join(directory, name))}" for name in names]
     return "/".join([xxhash.xxh3_64_hexdigest(os.fsencode("/".join(names))), *suffixes])
 
 
 def stamps(watch: Watch, named: Iterable[str]) -> dict[str, str]:
-    """Stamp the files that were opened or named, and the directories in which they were looked up."""
-    paths = watch.opened | {os.path.normpath(os.path.expanduser(n)) for n in named if _may_be_path(n)}
-    found = {path: file_stamp(path) for path in sorted(paths) if not path.startswith(_NOT_DATA)}
-    by_directory: dict[str, list[str]] = {}
-    for path in filter(found.get, found):
-        by_directory.setdefault(os.path.dirname(path) or ".", []).append(path)
-    is_data_set = sum(map(len, by_directory.values())) > _MOST_SINGLE_FILES
-    for directory, members in by_directory.items():
-        suffixes = sorted({os.path.splitext(path)[1] for path in members})
-        if is_data_set and len(members) > 1:  # A record of each would be too large for the keeper.
-            key = os.path.join(directory, _WHOLESALE)
-            found |= dict.fromkeys(members) | {key: _directory_stamp(key, suffixes)}
-        elif directory in watch.listed:
-            found[f"{directory}/"] = _directory_stamp(f"{directory}/", suffixes)
-    return {path: stamp for path, stamp in found.items() if stamp is not None}
+    """Stamp the files that were read or named, and the directories in which they were looked up."""
+    paths = watch.opened | ({os.path.normpath(os.path.expanduser(n)) for n in named if _may_be_path(n)} - watch.written)
+    stamped = {path: file_stamp(path) for path in sorted(paths) if not path.startswith(_NOT_DATA)}
+    found = {path: stamp for path, stamp in stamped.items() if stamp is not None}
+    directories = _listings(found, watch.listed)
+    if len(found) > _MOST_SINGLE_FILES:  # A record of each would be too large for the keeper.
+        for directory, members in _by_directory(found).items():
+            if len(members) > 1:
+                directories[os.path.join(directory, _WHOLESALE)] = {os.path.splitext(path)[1] for path in members}
+                for path in members:
+                    del found[path]
+    for key, suffixes in directories.items():
+        found[key] = _directory_stamp(key, sorted(suffixes)) or ABSENT
+    # The code may have looked for such a file, and would do otherwise if it were there.
+    absent = [path for path in stamped if _LIKE_A_FILE.search(path) and not os.path.lexists(path)]
+    return found | dict.fromkeys(absent if len(absent) <= _MOST_ABSENT else (), ABSENT)
+
+
+def _by_directory(paths: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        groups.setdefault(os.path.dirname(path) or ".", []).append(path)
+    return groups
+
+
+def _listings(paths: Iterable[str], listed: set[str]) -> dict[str, set[str]]:
+    """For each listed directory on the way to a file, the suffixes of the names that were followed."""
+    suffixes: dict[str, set[str]] = {}
+    while listed and (groups := _by_directory(paths)):
+        for directory in groups.keys() & listed:
+            suffixes.setdefault(f"{directory}/", set()).update(os.path.splitext(p)[1] for p in groups[directory])
+        paths = [directory for directory in groups if os.path.basename(directory) not in ("", ".", "..")]
+    return suffixes
 
 
 def _may_be_path(text: str) -> bool:

@@ -72,7 +72,9 @@ def _module_roots(variables: Mapping[str, Any], only: Iterable[str] | None) -> l
     return [
         Root(aliases.get(identity(sys.modules.get(name)), name), dicts[name], module=name)
         for name in (dicts if only is None else only)
-        if name in dicts and name.partition(".")[0] not in _MACHINERY_PACKAGES
+        if name in dicts
+        and name.partition(".")[0] not in _MACHINERY_PACKAGES
+        and dicts[name] is not dicts.get("__main__")
     ]
 
 
@@ -107,6 +109,7 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
     root = chain.root
     path, release, inside = root.label, root.release or f"del {root.label}", None
     attributes_of: Step | None = Step("vars", None, True, 0) if root.module else None
+    in_private = False  # Taking something out of a library object's insides would wreck it.
     for step in chain.steps if root.release is None else ():
         if step.kind == "inside":
             inside = step.key
@@ -119,7 +122,10 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
             path += f".{step.key}"
         else:
             path += (".__dict__" if step.kind == "attribute" or attributes_of else "") + _item_text(step.key)
-        if settable and "__closure__" not in path:
+        is_attribute = step.kind == "attribute" or attributes_of is not None
+        if is_attribute and step.key != "__class__" and str(step.key).startswith("_"):
+            in_private |= (attributes_of or step).of_library
+        if settable and not in_private:
             # Deleting from a list would shift the other holders' indices.
             release = f"{path} = None" if type(step.key) is int else f"del {path}"
         attributes_of = None

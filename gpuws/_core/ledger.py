@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from .._memory.backend import Array, Backend, Block, Layout, Owner
 from .._memory.heap import Span
+from .._process import identity
 from .holders import Holder
 from .signature import Signature
 from .values import Key
@@ -64,6 +65,8 @@ class Entry:
     named_in: int | None = None
     named_at: float = field(default_factory=time.monotonic)
     told_of_rebinding: bool = False
+    dict_identity: int | None = None  # Of the dict that was bound, which cannot be referred to weakly.
+    description: Any = None  # Its part of the last snapshot, until something changes.
     id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     @property
@@ -89,6 +92,22 @@ class Entry:
 
     def is_bound(self) -> bool:
         return self.namespace is not None and self.is_value(self.namespace.get(self.name))
+
+    def altered_dict(self) -> dict[Any, Any] | None:
+        """The entry's variable, if the user has replaced or added items in that dict."""
+        value = self.namespace.get(self.name) if self.namespace is not None and self.is_dict else None
+        if type(value) is not dict or not (identity(value) == self.dict_identity or self.is_value(value)):
+            return None
+        if not all(member.key in value for member in self.members):
+            return None
+        return None if self.is_exactly(value) else value
+
+    def is_exactly(self, value: Any) -> bool:
+        """Like `is_value`, but a dict must hold all of the members and nothing else."""
+        if not self.is_dict or not self.is_value(value):
+            return self.is_value(value)
+        members = self.live_members()
+        return len(value) == len(members) and all(value.get(m.key, self) is m.present_array() for m in members)
 
     def is_dropped(self) -> bool:
         """Whether its name is gone, though something may still hold its memory."""
@@ -127,8 +146,13 @@ class Ledger:
         self._on_change(entry.name)
         self.announce(entry)
 
-    def announce(self, entry: Entry) -> None:
+    def touch(self, entry: Entry) -> None:
+        """Something that a snapshot shows has changed."""
+        entry.description = None
         self.version += 1
+
+    def announce(self, entry: Entry) -> None:
+        self.touch(entry)
         if self.news is not None and entry.fate != "dropped":
             self.news.append(entry)
 
@@ -136,14 +160,14 @@ class Ledger:
         entry.named_at = time.monotonic()
         if entry.named_in != cell:
             entry.named_in = cell
-            self.version += 1
+            self.touch(entry)
 
     def span_dropped(self, span: Span) -> None:
         if span.user is None:
             return
         entry, member = span.user
         member.state, member.holders = "pending", ()
-        self.version += 1
+        self.touch(entry)
         if entry.fate is None and not any(other.state == "live" for other in reversed(entry.members)):
             self.retire(entry, "dropped")
         elif entry.fate is None and not entry.incomplete:
@@ -157,7 +181,7 @@ class Ledger:
             return
         (entry, member), span.user = span.user, None
         member.state = "released"
-        self.version += 1
+        self.touch(entry)
         if all(other.state == "released" for other in entry.members):
             self.retired.pop(entry.id, None)
             self.departed.append(entry.name)

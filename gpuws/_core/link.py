@@ -290,7 +290,7 @@ class Link:
 
     def _give_up(self, reason: str) -> None:
         if self._sent:
-            self._heap.slabs.close_all()
+            self._heap.slabs.stop_reuse()
         self._disconnect()
         self.problem, self._retry_at = reason, time.monotonic() + _RETRY_SECONDS
         self._host.say_once(f"arrays {_AT_RISK}, as there is no keeper: {reason}. %gpu doctor says how to mend it.")
@@ -316,7 +316,7 @@ class Link:
         """After a change of settings: leave the waiting arrays where they are, and take the others along."""
         entries = list(self.ledger.current.values())
         self._hang_up([entry.name for entry in entries if not entry.waiting], deliberate=True)
-        self._heap.slabs.close_all()
+        self._heap.slabs.stop_reuse()
         for entry in entries:
             if entry.waiting:
                 self._host.forget(entry)

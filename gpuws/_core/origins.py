@@ -4,7 +4,8 @@ import functools
 import os
 import sys
 import sysconfig
-from types import CodeType
+from collections.abc import Iterable
+from types import CodeType, ModuleType
 
 import xxhash
 
@@ -28,6 +29,10 @@ def is_library_module(name: object) -> bool:
     module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
     filename = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(filename, str) and is_library_file(filename)
+
+
+def users_modules(names: Iterable[str]) -> list[tuple[str, ModuleType]]:
+    return [(name, sys.modules[name]) for name in sorted(names) if name in sys.modules and not is_library_module(name)]
 
 
 def _constant_text(constant: object) -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from .._errors import UnknownName, suggestion
-from .._memory import foreign
-from .._units import format_size
+from .._memory import foreign, pools
+from .._units import format_list, format_size
 from . import accounting, report
 from .allocator import AllocatorHook
-from .holders import Holder, Ranges, find_holders
+from .holders import QUICK_BUDGET, Holder, Ranges, find_holders
 from .ledger import Entry, Member
 from .snapshot import ArrayInfo, DeviceInfo, Explanation, Snapshot, VariableInfo, describe
 from .storage import Storage
@@ -32,7 +32,8 @@ def search_holders(
     with storage.lock:
         for member in members:
             member.holders = tuple(holders[member]) if member.state == "live" else ()
-        storage.ledger.version += 1
+            if member.span.user is not None:
+                storage.ledger.touch(member.span.user[0])
 
 
 class Overview:
@@ -50,7 +51,7 @@ class Overview:
         devices = tuple(self._account(device, variables) for device in backend.active_devices())
         with storage.lock:
             if self._arrays[0] != storage.ledger.version:
-                self._arrays = storage.ledger.version, tuple(map(describe, storage.ledger.entries()))
+                self._arrays = storage.ledger.version, tuple(map(_described, storage.ledger.entries()))
             return Snapshot(
                 backend=backend.name,
                 name=storage.link.name or storage.link.wanted_name(),
@@ -91,7 +92,7 @@ class Overview:
         if allocation is not None:
             match = Ranges([(allocation.address, allocation.nbytes, True)]).match
             holders = [holder for _, holder in find_holders(storage.frontend, match, hidden=True)]
-            answers.append(_answer(f"{name} ({format_size(allocation.nbytes)}, not declared)", holders))
+            answers.append(_list_holders(f"{name} ({format_size(allocation.nbytes)}, not declared)", holders))
         if not answers and name in storage.ledger.departed:
             return Explanation(f"Nothing holds {name}: its memory has been given back.")
         if not answers:
@@ -120,7 +121,17 @@ class Overview:
         if entry.hold is not None or entry.waiting:
             what = "waiting" if entry.waiting else "kept" if entry.kept else "restored"
             holders.append(Holder("the workspace", what, f"%gpu free {entry.name}", "", None, (), True))
-        return _answer(title, holders)
+        return self._answer(title, holders)
+
+    def _answer(self, title: str, holders: list[Holder]) -> Explanation:
+        if holders:
+            return _list_holders(title, holders)
+        graphs = find_holders(
+            self._storage.frontend, lambda a: foreign.has_graph(a) or None, budget=QUICK_BUDGET, modules=()
+        )
+        suspects = format_list(list(dict.fromkeys(holder.path for _, holder in graphs)))
+        hint = f" The autograd graphs of these tensors may hold it: {suspects}." if suspects else ""
+        return Explanation(f"{title}: {_NOT_FOUND}{hint}")
 
     def no_room(self, request: str, device: int, obstacle: str | None) -> str:
         """The message for an allocation that nothing could save."""
@@ -139,19 +150,25 @@ class Overview:
                 "The largest holders, and what to type:",
                 report.aligned(table[:_LARGEST_SHOWN], right=2),
             ]
+        if self._storage.backend.has_context(device) and (limit := pools.cupy_limit(self._hook.users_allocator())):
+            lines.append(f"CuPy's pool is limited to {format_size(limit)}, by set_limit or CUPY_GPU_MEMORY_LIMIT.")
         lines += [f"Nothing more was parked: {obstacle}."] if obstacle else []
         lines += ["%config GPUWorkspace.capacity changes the capacity."] if snapshot.capacity else []
         return "\n".join([*lines, "%gpu why accounts for all the memory in use."])
+
+
+def _described(entry: Entry) -> ArrayInfo:
+    info: ArrayInfo = entry.description or describe(entry)
+    entry.description = info
+    return info
 
 
 def _how_to_free(info: ArrayInfo) -> str:
     return f"%gpu why {info.name}" if info.dropped else f"%gpu free {info.name}"
 
 
-def _answer(title: str, holders: list[Holder]) -> Explanation:
+def _list_holders(title: str, holders: list[Holder]) -> Explanation:
     holders = list(dict.fromkeys(holders))
-    if not holders:
-        return Explanation(f"{title}: {_NOT_FOUND}")
     table = [("", holder.path, holder.what, holder.release) for holder in holders[:_MOST_HOLDERS_SHOWN]]
     more = f"\n  and {len(holders) - len(table)} more" if len(holders) > len(table) else ""
     return Explanation(f"{title} is held by:\n{report.aligned(table)}{more}", tuple(holders))

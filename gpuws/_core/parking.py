@@ -127,7 +127,8 @@ class Parking:
             give_back = storage.backend.move(block, parked, storage.settings.park_dir)
             with storage.lock:
                 storage.heap.moved(block, parked)
-                storage.ledger.version += 1
+                for entry in self.entries_on([block]):
+                    storage.ledger.touch(entry)
                 storage.link.block_moved(block)
                 storage.link.sync()
             if parked:

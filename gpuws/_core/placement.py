@@ -35,7 +35,7 @@ class Placement:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        with self._backend.using(self._device):
+        with self._backend.using(self._device), self._ladder.with_spares(self._retire_spares):
             if self._backend.name == "cuda":
                 self._scratch = Scratch(self._backend, self._device, self._temporary, self._storage.retire_block)
             try:
@@ -53,7 +53,7 @@ class Placement:
 
     def _temporary(self, size: int) -> Block:
         need = Need(format_size(size), self._device, size, 0)
-        return self._ladder.retry(lambda: self._backend.create(size, self._device), need, self._retire_spares)
+        return self._ladder.retry(lambda: self._backend.create(size, self._device), need)
 
     def _retire_spares(self) -> None:
         if self._scratch is not None:
@@ -101,9 +101,7 @@ class Placement:
             if owner is None:
                 return self._take_over(block, nbytes, what)
             box.append(self._backend.wrap(owner, block.address, self._device, layout))
-        span, owner = self._ladder.retry(
-            lambda: self._allocate(nbytes), Need(what, self._device, size, size), self._retire_spares
-        )
+        span, owner = self._ladder.retry(lambda: self._allocate(nbytes), Need(what, self._device, size, size))
         self._backend.write(self._backend.wrap(owner, span.address, self._device, layout), box.pop())
         return span, owner
 

@@ -22,6 +22,7 @@ class Read(NamedTuple):
     root: str
     steps: tuple[str | ast.expr, ...]
     extent: Extent
+    callee: str = ""  # The function that is taken to read less than all.
 
 
 class Reads(NamedTuple):
@@ -29,6 +30,7 @@ class Reads(NamedTuple):
     globals: frozenset[str]
     rebound: frozenset[str]  # Names whose global value, if any, may not be the one that the code sees.
     attributes: frozenset[str]
+    imports: frozenset[str]
     texts: tuple[ast.expr, ...]  # Expressions that may spell a file's name.
 
 
@@ -61,13 +63,13 @@ class _Collector(ast.NodeVisitor):
         self.names = names
         self.paths: dict[str, Read] = {}
 
-    def collect(self, node: ast.expr, extent: Extent = "all") -> None:
+    def collect(self, node: ast.expr, extent: Extent = "all", callee: str = "") -> None:
         root, steps = split_path(node)
         if not isinstance(root, ast.Name):
             self.visit(root)
         elif root.id in self.names:
-            key = ast.unparse(node) + ("" if extent == "all" else f" ({extent})")
-            self.paths[key] = Read(key, root.id, steps, extent)
+            key = ast.unparse(node) + (f" ({callee})" if callee else "")
+            self.paths[key] = Read(key, root.id, steps, extent, callee)
         for step in steps:
             if not isinstance(step, str):
                 self.visit(step)
@@ -86,14 +88,15 @@ class _Collector(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         name, arguments = called_name(node), list(node.args)
-        if name == "get" and isinstance(node.func, ast.Attribute) and _starts_with_constant(arguments):
-            self.collect(ast.Subscript(node.func.value, arguments.pop(0), ast.Load()))
+        if name in ("get", "getenv") and isinstance(node.func, ast.Attribute) and _starts_with_constant(arguments):
+            mapping = node.func.value if name == "get" else ast.Attribute(node.func.value, "environ", ast.Load())
+            self.collect(ast.Subscript(mapping, arguments.pop(0), ast.Load()))
         else:
             self.visit(node.func)
             if arguments and name == "len":
-                self.collect(arguments.pop(0), "length")
+                self.collect(arguments.pop(0), "length", ast.unparse(node.func))
             elif arguments and name in _LAYOUT_FUNCTIONS:
-                self.collect(arguments.pop(0), "layout")
+                self.collect(arguments.pop(0), "layout", ast.unparse(node.func))
         for child in (*arguments, *node.keywords):
             self.visit(child)
 
@@ -116,6 +119,12 @@ def _bound_by(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom):
+        return [node.module] if node.module and not node.level else []
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
 def _may_spell_a_path(node: ast.AST) -> bool:
     if isinstance(node, ast.Constant):
         return isinstance(node.value, str)
@@ -135,6 +144,7 @@ def analyse(trees: list[ast.AST], names: frozenset[str]) -> Reads:
         names,
         frozenset(_bound_by(nodes)),
         frozenset(node.attr for node in nodes if isinstance(node, ast.Attribute)),
+        frozenset(name for node in nodes for name in _imported_by(node)),
         tuple(node for node in nodes if isinstance(node, ast.expr) and _may_spell_a_path(node)),
     )
 

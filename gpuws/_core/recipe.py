@@ -11,8 +11,8 @@ import xxhash
 
 from .._errors import Error
 from . import reads, values
-from .inputs import Survey
 from .reads import Reads
+from .survey import Survey
 
 DISCARDED = "_"
 
@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
     unpacks: bool
 
     def survey(self, survey: Survey, namespace: dict[str, Any], defaults: dict[str, Any]) -> None:
-        survey.add_reads(self.reads, ChainMap(namespace, defaults))
+        survey.add_declaration(self.names, self.reads, ChainMap(namespace, defaults))
 
     def evaluate(self, namespace: dict[str, Any], defaults: dict[str, Any]) -> list[Any]:
         """Return one value for each name. Nothing is assigned in `namespace`."""
@@ -64,6 +64,8 @@ def _register(source: str) -> str:
 def _syntax_error(error: SyntaxError, source: str, remedy: str) -> Error:
     lines = source.splitlines() or [""]
     line = lines[min(error.lineno or 1, len(lines)) - 1]
+    if "await" in error.msg:
+        remedy = "Await in plain Python first, and declare from the result."
     caret = " " * (min(error.offset or 1, len(line) + 1) - 1) + "^"
     return Error(f"Syntax error: {error.msg}. {remedy}\n    {line}\n    {caret}")
 

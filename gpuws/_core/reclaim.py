@@ -1,5 +1,6 @@
 """The reclaim ladder: ways to make room, cheapest first. None of them discards a user's array."""
 
+import contextlib
 import gc
 import sys
 import threading
@@ -7,8 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .._errors import Error, out_of_memory
-from .._memory import pools
+from .._memory import foreign, pools
 from .._memory.backend import Block, wait_until
+from .._memory.foreign import Allocation
 from .._units import MiB, format_list, format_size, plural
 from .accounting import OrdinaryArrays
 from .allocator import AllocatorHook
@@ -37,18 +39,27 @@ class Ladder:
         self._storage = storage
         self._parking = parking
         self._climbing = threading.RLock()
+        self._this_thread = threading.local()
         self.hook = AllocatorHook(self._for_cupy)
         self.overview = Overview(storage, self.hook)
 
-    def retry(self, attempt: Callable[[], T], need: Need, first: Callable[[], None] | None = None) -> T:
-        """Run `attempt`, making room as long as it raises `MemoryError`. `first` frees the caller's own."""
+    def retry(self, attempt: Callable[[], T], need: Need) -> T:
+        """Run `attempt`, making room as long as it raises `MemoryError`."""
         try:
             return attempt()
         except MemoryError:
             pass
-        if first is not None:
-            first()
         return self._climb(attempt, need)
+
+    @contextlib.contextmanager
+    def with_spares(self, retire: Callable[[], None]) -> Iterator[None]:
+        """While this thread evaluates a declaration, its spare temporaries are the first thing to go."""
+        evaluations = vars(self._this_thread).setdefault("evaluations", [])
+        evaluations.append(retire)
+        try:
+            yield
+        finally:
+            evaluations.pop()
 
     def _for_cupy(self, attempt: Callable[[], Any], nbytes: int) -> Any:
         backend = self._storage.backend
@@ -85,7 +96,8 @@ class Ladder:
             yield None
             return
         yield self._empty_caches(need.device)
-        yield self._old_outputs(need.device)
+        yield self._old_outputs(need)
+        yield from self._queued_frees()
         while storage.settings.auto_park:
             try:
                 note = self._park(need)
@@ -98,6 +110,8 @@ class Ladder:
 
     def _queued_frees(self) -> Iterator[None]:
         storage = self._storage
+        for retire_spares in vars(self._this_thread).get("evaluations", ()):
+            retire_spares()
         storage.frontend.sweep()
         storage.finish_chores()
         storage.settle()
@@ -127,16 +141,20 @@ class Ladder:
         freed = before - self._cached_bytes(device)
         return f"gave back {format_size(freed)} of caches" if freed > 0 else None
 
-    def _old_outputs(self, device: int) -> str | None:
-        storage = self._storage
+    def _old_outputs(self, need: Need) -> str | None:
+        storage, device = self._storage, need.device
         before = self._held_bytes(device)
         released = 0
-        if storage.settings.release_history:
-            match = OrdinaryArrays(storage, _SMALLEST_OUTPUT).match
-            in_use = {s.allocation for s, _ in find_holders(storage.frontend, match)}
-            released = storage.frontend.release_hidden(
-                lambda array: (s := match(array)) is not None and s.device == device and s.allocation not in in_use
-            )
+        # Ordinary arrays do not count towards the capacity, so losing them would not help with that.
+        if storage.settings.release_history and (not need.in_workspace or self._device_shortfall(need) > 0):
+            large, any_size = OrdinaryArrays(storage, _SMALLEST_OUTPUT), OrdinaryArrays(storage)
+
+            def worth_releasing(array: object) -> Allocation | None:
+                sighting = (any_size if foreign.has_graph(array) else large).match(array)
+                return sighting.allocation if sighting and sighting.device == device else None
+
+            in_use = {None, *(allocation for allocation, _ in find_holders(storage.frontend, worth_releasing))}
+            released = storage.frontend.release_hidden(lambda array: worth_releasing(array) not in in_use)
         gc.collect()
         storage.settle()
         self._empty_caches(device)
@@ -149,11 +167,13 @@ class Ladder:
         pooled = self._cached_bytes(device) if self._storage.backend.has_context(device) else 0
         return self._storage.heap.device_bytes + pooled
 
+    def _device_shortfall(self, need: Need) -> int:
+        backend = self._storage.backend
+        free, slack = backend.state(need.device).free_bytes, _DRIVER_SLACK if backend.name == "cuda" else 0
+        return need.on_device + slack - free if need.on_device and free is not None else 0
+
     def _park(self, need: Need) -> str | None:
-        storage = self._storage
-        free = storage.backend.state(need.device).free_bytes
-        slack = _DRIVER_SLACK if storage.backend.name == "cuda" else 0
-        on_device = need.on_device + slack - free if need.on_device and free is not None else 0
+        storage, on_device = self._storage, self._device_shortfall(need)
         shortfall = max(on_device, storage.heap.excess(need.in_workspace) if need.in_workspace else 0)
         if shortfall <= 0:
             return None

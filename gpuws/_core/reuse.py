@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._errors import Error
-from .._memory import foreign
 from .._memory.backend import Array, Backend
 from .._process import identity
 from .._units import format_list
 from . import signature
 from .holders import Ranges
-from .inputs import Survey
 from .ledger import Entry, Ledger
 from .recipe import DISCARDED
+from .survey import Survey
+
+_IDLE_WAIT_SECONDS = 30.0
 
 
 class Declaration(NamedTuple):
@@ -36,23 +37,37 @@ class Standing(NamedTuple):
 
     def is_modified(self, backend: Backend) -> bool:
         pairs = zip(self.entry.live_members(), self.arrays, strict=True)
-        return self.entry.incomplete or any(m.checksum is None or m.checksum != backend.checksum(a) for m, a in pairs)
+        return (
+            self.entry.incomplete
+            or self.entry.altered_dict() is not None
+            or any(m.checksum is None or m.checksum != backend.checksum(a) for m, a in pairs)
+        )
 
 
 class Verdict(NamedTuple):
     reason: str | None  # Why it must be evaluated. None to reuse; empty if there is nothing to reuse.
     notes: tuple[str, ...] = ()  # What the user should know about a reused array.
-    reads_itself: bool = False
+    reads_itself: frozenset[str] = frozenset()  # The names whose own arrays it reads.
+    left_out: frozenset[str] = frozenset()  # Keys of inputs that are known not to be needed.
 
 
 def judge(declaration: Declaration, standing: dict[str, Standing], survey: Survey, ledger: Ledger) -> Verdict:
     if not standing:
         return Verdict("")
+    declaration.survey(survey)
+    # If this very line once worked without its own array, a function only mentions that, as in a branch not taken.
+    same = [s.entry.signature for s in standing.values() if s.entry.signature]
+    known = [set(old.inputs) for old in same if old.text == declaration.text]
+    left_out = frozenset(survey.own_in_functions.difference(*known) if known else ())
+    survey.leave_out(left_out)
+    return _judge_surveyed(declaration, standing, survey, ledger)._replace(left_out=left_out)
+
+
+def _judge_surveyed(declaration: Declaration, standing: dict[str, Standing], survey: Survey, ledger: Ledger) -> Verdict:
     if declaration.fresh:
         return Verdict("--fresh")
-    declaration.survey(survey)
-    if declaration.namespace is not None and _reads_itself(standing, survey):
-        return Verdict("it reads itself", reads_itself=True)
+    if declaration.namespace is not None and (names := _reads_itself(standing, survey)):
+        return Verdict("it reads itself", reads_itself=names)
     signatures = [s.entry.signature for s in standing.values()]
     if any(s is None or s.text != declaration.text for s in signatures):
         return Verdict("expression changed")
@@ -76,12 +91,13 @@ def _listed(labels: list[str]) -> str:
     return format_list(list(dict.fromkeys(labels)), 3)
 
 
-def _reads_itself(standing: dict[str, Standing], survey: Survey) -> bool:
-    if not survey.arrays:
-        return False
-    spans = (member.span for s in standing.values() for member in s.entry.live_members())
-    own = Ranges((span.address, span.nbytes, True) for span in spans)
-    return any(own.at(a.address) for a in map(foreign.allocation_of, survey.arrays) if a is not None)
+def _reads_itself(standing: dict[str, Standing], survey: Survey) -> frozenset[str]:
+    """A container that happens to hold the array does not count: it is compared like any other input."""
+    names = {name for name, s in standing.items() if s.entry.is_bound() and name in survey.own_roots()}
+    if arrays := [reading.array for reading in survey.readings.values() if reading.array is not None]:
+        spans = ((member.span, name) for name, s in standing.items() for member in s.entry.live_members())
+        names.update(filter(None, map(Ranges((span.address, span.nbytes, name) for span, name in spans).match, arrays)))
+    return frozenset(names)
 
 
 def _unusable(name: str, standing: Standing | None, declaration: Declaration, ledger: Ledger) -> str | None:
@@ -105,20 +121,28 @@ def _other_name(standing: Standing, namespace: dict[str, Any], ledger: Ledger) -
     return names[bound.index(identity(standing.arrays[0]))] if identity(standing.arrays[0]) in bound else None
 
 
+def _may_be_modified(standing: Standing, backend: Backend) -> bool:
+    """A write may still be queued on another stream, which a checksum would not wait for."""
+    idle = backend.wait_idle(standing.entry.blocks()[0].device or 0, _IDLE_WAIT_SECONDS)
+    return not idle or standing.is_modified(backend)
+
+
 def protect_work(declaration: Declaration, standing: dict[str, Standing], verdict: Verdict, backend: Backend) -> None:
     """Refuse to destroy contents that no declaration could make again, or to trust half-written ones."""
-    if declaration.fresh or verdict.reads_itself:
+    if declaration.fresh:
         return
     by_magic = declaration.namespace is not None
     fresh = "--fresh" if by_magic else "fresh=True"
     for name, (entry, _) in standing.items():
+        if name in verdict.reads_itself:
+            continue
         restore = f"%gpu restore {name}" if by_magic else f"ws[{name!r}]"
-        if entry.waiting and not entry.kept and standing[name].is_modified(backend):
+        if entry.waiting and entry.rescued and not entry.kept and standing[name].is_modified(backend):
             raise Error(
                 f"{name} was rescued from a crash and had been modified, so it may be half-written. "
                 f"{restore} takes it as it is; {fresh} builds it again."
             )
-        if entry.kept and verdict.reason is not None and standing[name].is_modified(backend):
+        if entry.kept and verdict.reason is not None and _may_be_modified(standing[name], backend):
             take = "" if entry.is_bound() else f" {restore} takes it as it is."
             raise Error(
                 f"{name} is kept and has been modified, so it was not rebuilt ({verdict.reason}). "

@@ -76,7 +76,7 @@ def compare(old: Signature, inputs: Mapping[str, Input]) -> Differences:
         found.changed += [new.label for new in new_inputs]
     for path, stamp in old.files.items():
         stamp_now = files.restamp(path, stamp)
-        if stamp_now != stamp:
+        if (stamp_now or files.ABSENT) != stamp:
             (found.missing if stamp_now is None else found.changed).append(files.label(path))
     if not found.changed:
         for key, source in inputs.items():

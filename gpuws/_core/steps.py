@@ -8,6 +8,7 @@ from types import CellType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Literal, NamedTuple
 
 from .._process import identity
+from . import origins
 
 GONE = object()
 
@@ -15,6 +16,7 @@ _SAFE_GETTERS = {"cell_contents", "__defaults__", "__kwdefaults__", "__traceback
 _LITERAL_KEYS = (str, int, float, bool, bytes, type(None))
 
 _bases_of = vars(type)["__mro__"].__get__
+_module_of = vars(type)["__module__"].__get__
 _members_of = vars(type)["__dict__"].__get__
 
 
@@ -25,6 +27,7 @@ class Step(NamedTuple):
     key: Any
     settable: bool
     source: int  # The identity of the object that it starts from.
+    of_library: bool = False  # Whether that object's class is a library's.
 
 
 def is_a(kind: type, bases: tuple[type, ...] | type) -> bool:
@@ -85,17 +88,18 @@ def steps_to(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Step]]:
                 yield identity(child), Step("item", key, True, source)
     if _is_one_of(kind, (list, tuple, dict)):
         return
+    of_library = kind is not type and origins.is_library_module(_module_of(kind))
     settable = kind is not CellType and not _is_frozen(kind)
     if (attributes := instance_dict(parent)) is not None:
         if identity(attributes) in wanted:
-            yield identity(attributes), Step("vars", None, settable, source)
+            yield identity(attributes), Step("vars", None, settable, source, of_library)
         for name, child in list(compress(attributes.items(), among(attributes.values()))):
-            yield identity(child), Step("attribute", name, settable, source)
+            yield identity(child), Step("attribute", name, settable, source, of_library)
     for name, child in fields_of(parent):
         if identity(child) in wanted and child is not attributes:
             yield (
                 identity(child),
-                Step("attribute", name, settable and _class_member(kind, "__slots__") is not None, source),
+                Step("attribute", name, settable and _class_member(kind, "__slots__") is not None, source, of_library),
             )
     if identity(kind) in wanted:
         yield identity(kind), Step("attribute", "__class__", False, source)

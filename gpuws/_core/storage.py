@@ -119,6 +119,7 @@ class Storage:
             if not block.address:
                 self.map(block, entry.name)
         entry.hold = [member.array(self.backend, self.heap.own(member.span)) for member in entry.members]
+        self.ledger.touch(entry)
 
     def map(self, block: Block, name: str) -> None:
         """Map a block that waited with the keeper. `name` is an array on it, for messages."""
@@ -239,7 +240,7 @@ class Storage:
     def _before_fork(self) -> None:
         self.lock.acquire()
         if self.started and self.started.name == "host":
-            self.heap.slabs.close_all()  # The child goes on reading the pages that it has not written.
+            self.heap.slabs.stop_reuse()  # The child goes on reading the pages that it has not written.
 
     def _in_child(self) -> None:
         try:
@@ -249,6 +250,7 @@ class Storage:
                 self.started.leave_to_parent(blocks)
             for block in blocks:
                 block.close_descriptor()
+                self.heap.slabs.close(block)
             self._thread, self._starting, self._wakeups = None, threading.RLock(), queue.SimpleQueue()
             self._chores.clear()
             for entry in [entry for entry in self.ledger.current.values() if entry.waiting]:

@@ -12,7 +12,6 @@ from .._errors import Error, UnknownName, public, suggestion
 from .._process import once
 from .._units import format_list, format_size
 from .declarer import Declarer
-from .inputs import Survey
 from .ledger import Entry
 from .parking import Parking
 from .reclaim import Ladder, Need
@@ -20,6 +19,7 @@ from .reuse import Declaration
 from .settings import BadSetting, WorkspaceSettings
 from .snapshot import Explanation, Snapshot
 from .storage import Storage
+from .survey import Survey
 
 _LONGEST_NAME = 256
 

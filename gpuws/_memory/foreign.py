@@ -117,6 +117,15 @@ def allocation_of(value: object) -> Allocation | None:
     return None if family is None else family.allocation(value)
 
 
+def has_graph(value: object) -> bool:
+    """Whether this is a PyTorch tensor whose autograd graph may hold any number of others."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor is None or not type.__subclasscheck__(tensor, type(value)):
+        return False
+    with sys.modules["torch"]._C.DisableTorchFunction():
+        return tensor.grad_fn.__get__(value) is not None
+
+
 def _from_torch(tensor: Any, cupy: Any) -> Array:
     torch = sys.modules["torch"]
     tensor = tensor.detach().resolve_conj().resolve_neg()

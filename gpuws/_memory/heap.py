@@ -120,7 +120,8 @@ class Heap:
     def _fence(self, span: Span) -> Fence | None:
         device = span.block.device
         fence = self._backend().fence(device) if device is not None and span.block.address else None
-        self.last_fenced = time.monotonic()
+        if fence is not None:
+            self.last_fenced = time.monotonic()
         return fence
 
     def discard(self, span: Span) -> None:

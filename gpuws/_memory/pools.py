@@ -1,7 +1,11 @@
 """The caches of the frameworks that the user has imported."""
 
 import sys
-from typing import Any, NamedTuple
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, cast
+
+from .._process import THREAD_PREFIX
 
 
 class PoolUse(NamedTuple):
@@ -26,11 +30,23 @@ def _torch_cuda() -> Any:
     return torch_cuda if torch_cuda is not None and torch_cuda.is_initialized() else None
 
 
+def _selected(device: int) -> AbstractContextManager[object]:
+    selection = sys.modules["cupy"].cuda.Device(device)
+    if not threading.current_thread().name.startswith(THREAD_PREFIX):
+        return cast(AbstractContextManager[object], selection)
+    return nullcontext(selection.use())  # Going back to a new thread's default would open device 0.
+
+
+def cupy_limit(allocator: object) -> int:
+    """The limit of the current device's pool, or 0."""
+    return max((pool.get_limit() for pool in _cupy_pools(allocator)), default=0)
+
+
 def pool_use(device: int, allocator: object) -> list[PoolUse]:
     """Read the pools of a device that has a context. `allocator` is the user's own for CuPy."""
     uses = []
     if pools := _cupy_pools(allocator):
-        with sys.modules["cupy"].cuda.Device(device):
+        with _selected(device):
             used, cached = sum(p.used_bytes() for p in pools), sum(p.free_bytes() for p in pools)
         uses.append(PoolUse("CuPy", used, cached))
     if torch_cuda := _torch_cuda():

@@ -18,16 +18,18 @@ class Slabs:
 
     def __init__(self) -> None:
         self._gaps: dict[Block, list[tuple[int, int]]] = {}  # Sorted (start, end) pairs.
+        self._spent_once: set[Block] = set()
 
     def open(self, block: Block) -> None:
         self._gaps[block] = [(0, block.size)]
 
     def close(self, block: Block) -> None:
         self._gaps.pop(block, None)
+        self._spent_once.discard(block)
 
-    def close_all(self) -> None:
-        """Never reuse a range of the present slabs: another process may still take it for an array."""
-        self._gaps.clear()
+    def stop_reuse(self) -> None:
+        """Never give out again a range that is in use now: another process may still take it for an array."""
+        self._spent_once.update(self._gaps)
 
     def take(self, nbytes: int, device: int) -> tuple[Block, int] | None:
         size = _padded(nbytes)
@@ -42,7 +44,7 @@ class Slabs:
 
     def give_back(self, block: Block, offset: int, nbytes: int) -> None:
         gaps = self._gaps.get(block)
-        if gaps is None:
+        if gaps is None or block in self._spent_once:
             return
         start, end = offset, offset + _padded(nbytes)
         first = last = bisect.bisect(gaps, (start, end))

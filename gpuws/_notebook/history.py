@@ -7,16 +7,19 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from inspect import CO_OPTIMIZED
-from types import FrameType, TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
-from .._core.steps import instance_dict
+from .._core.reads import loaded_globals
+from .._core.steps import instance_dict, is_a
 from .._process import identity
 
 PLACEHOLDER = "<an array that gpuws has released>"
 
 _RECENT = ("_", "__", "___")
 _HISTORY_NAME = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out")
+# `%reset -f out` alone leaves copies of the last three behind.
+_FORGET_OUTPUTS = 'get_ipython().displayhook.flush(); get_ipython().user_ns_hidden.update(_="", __="", ___="")'
 _TRACEBACK = "the last traceback"
 _REPLACE_TRACEBACK = 'raise RuntimeError("a newer error replaces the traceback")'
 
@@ -27,7 +30,7 @@ class Slot(NamedTuple):
     label: str
     line: str  # What the user could type instead.
     value: Any
-    release: Callable[[], None]
+    release: Callable[[], None] | None  # None if the user's code still needs it.
     shared: bool = False  # A closure's cell: a function that is still in use may need it.
 
 
@@ -84,24 +87,42 @@ def _output_slots(shell: Any) -> Iterator[Slot]:
             _replace(mapping, key, value)
 
     for label, value, homes in by_value.values():
-        yield Slot(label, "%reset -f out", value, functools.partial(release, value, homes))
+        yield Slot(label, _FORGET_OUTPUTS, value, functools.partial(release, value, homes))
 
 
 def _run_namespaces(shell: Any) -> list[dict[str, Any]]:
     return [vars(module) for module in shell._main_mod_cache.values()]
 
 
+def _functions_of(value: object) -> list[FunctionType]:
+    """A function itself, or the methods of a class or of an instance's class."""
+    if type(value) is FunctionType:
+        return [value]
+    members = instance_dict(value if is_a(type(value), type) else type(value)) or {}
+    return [member for member in members.values() if type(member) is FunctionType]
+
+
+def _globals_in_use(namespace: dict[str, Any], variables: dict[str, Any]) -> set[str]:
+    """The names in a script's namespace that its functions need, if the user still has those functions."""
+    needed: set[str] = set()
+    values = list({identity(v if callable(v) else type(v)): v for v in variables.values()}.values())
+    for value in values:  # It grows.
+        for function in _functions_of(value):
+            names = loaded_globals(function.__code__) - needed if function.__globals__ is namespace else set()
+            needed |= names
+            values += [namespace[name] for name in names if name in namespace]
+    return needed
+
+
 def _run_slots(shell: Any) -> Iterator[Slot]:
     for namespace in _run_namespaces(shell):
+        needed = _globals_in_use(namespace, visible_variables(shell))
+        path = next((key for key, module in shell._main_mod_cache.items() if vars(module) is namespace), "")
         for name, value in list(namespace.items()):
             if not name.startswith("__"):
-                line = "get_ipython().clear_main_mod_cache()"
-                yield Slot(
-                    f"{name} of a script run with %run",
-                    line,
-                    value,
-                    functools.partial(namespace.pop, name, None),
-                )
+                line = f"del get_ipython()._main_mod_cache[{path!r}].{name}"
+                release = None if name in needed else functools.partial(namespace.pop, name, None)
+                yield Slot(f"{name} of a script run with %run", line, value, release)
 
 
 def _exceptions(shell: Any) -> list[BaseException]:

@@ -117,6 +117,7 @@ class GPUMagics:
         if rest == line and "=" not in rest:
             hint = suggestion(command, SUBCOMMANDS) or " To declare an array, write %gpu NAME = EXPRESSION."
             raise Error(f"Unknown subcommand {command}.{hint} %gpu help lists them.")
+        parsing.refuse_late_flags(rest)
         self._declare(recipe.from_assignment(rest), flags, quiet)
 
     def _cell(self, line: str, body: str) -> None:
@@ -135,6 +136,7 @@ class GPUMagics:
                 f"%gpu cannot bind a name inside a function or class. Declare it at the top level, or write: "
                 f"{source.names[0]} = gpuws.workspace().declare({source.names[0]!r}, lambda: ...)"
             )
+        self._bind_what_it_steps_from(source)
         in_loop = any(map(callers.is_in_loop, callers.notebook_frames(namespace)))
         defaults = {"xp": self._ws._storage.backend.xp, "gpuws": self._package}
         declaration = Declaration(
@@ -150,6 +152,12 @@ class GPUMagics:
         outcomes = self._ws._declarer.declare(declaration)
         if not quiet:
             print("\n".join(map(_status_line, outcomes)))
+
+    def _bind_what_it_steps_from(self, source: Recipe) -> None:
+        """`%gpu u = step(u)` goes on from a kept `u`, even one that has no variable yet after a restart."""
+        for name in source.reads.globals.intersection(source.names):
+            if name not in self._shell.user_ns and name in self._ws and self._ws._storage.ledger.current[name].kept:
+                self._ws.restore(name)
 
     def _run(self, command: str, words: list[str]) -> None:
         usage = SUBCOMMANDS[command]
@@ -205,7 +213,7 @@ class GPUMagics:
         ordinary = [
             name
             for name in dict.fromkeys(names)
-            if name in namespace and not (name in declared and declared[name].is_value(namespace[name]))
+            if name in namespace and not (name in declared and declared[name].is_exactly(namespace[name]))
         ]
         marked = [name for name in names if name not in ordinary]
         with ws._storage.transaction():  # Nothing changes if any name or value is refused.

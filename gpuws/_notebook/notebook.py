@@ -23,14 +23,14 @@ _OWN_THREAD_PACKAGES = re.compile(r"(ipykernel|IPython|zmq|debugpy|_?pydevd?\w*|
 class Notebook(Frontend):
     def __init__(self, shell: Any, ws: GPUWorkspace) -> None:
         self.namespace = shell.user_ns
-        self.after_cell: list[Callable[[], None]] = []  # For live displays.
         self._shell = shell
         self._ws = ws
         self._storage = ws._storage
         self._sweeper = Sweeper(ws._storage, shell.user_ns, self._release)
         self._unsaid: deque[str] = deque()
-        self._cell_thread: int | None = threading.get_ident()  # The extension is loaded by a running cell.
-        self._depth = 1  # Magics such as %%capture run a cell within a cell.
+        # Magics such as %%capture run a cell within a cell. A profile loads the extension in none.
+        self._depth = int(shell.displayhook.exec_result is not None)
+        self._cell_thread = threading.get_ident() if self._depth else None
         self._mentioned: set[str] = set()
         self.cell = len(shell.history_manager.input_hist_raw) - 1
 
@@ -86,12 +86,12 @@ class Notebook(Frontend):
             self._ws._parking.about_to_use(used_names(source), self._shell.user_ns)
 
     def _after_cell(self, result: Any) -> None:
-        self._guarded(self._tidy)
-        for refresh in list(self.after_cell):
-            self._guarded(refresh)
-        self._depth = max(self._depth - 1, 0)
-        if not self._depth:
-            self._cell_thread = None
+        try:
+            self._guarded(self._tidy)
+        finally:
+            self._depth = max(self._depth - 1, 0)
+            if not self._depth:
+                self._cell_thread = None
 
     def _tidy(self) -> None:
         storage = self._storage
@@ -145,15 +145,15 @@ class Notebook(Frontend):
         return self._release(wanted, shared_too=True)
 
     def _release(self, wanted: Callable[[Any], bool], shared_too: bool) -> int:
-        slots = [slot for slot in history.slots(self._shell) if shared_too or not slot.shared]
-        roots = [Root(str(index), slot.value) for index, slot in enumerate(slots)]
+        slots = [(s.value, s.release) for s in history.slots(self._shell) if s.release and (shared_too or not s.shared)]
+        roots = [Root(str(index), value) for index, (value, _) in enumerate(slots)]
         arrays: set[int] = set()
         # A search follows only the shortest ways to an object, so a longer one shows in the next round.
         while chains := new_search(self, lambda array: wanted(array) or None).run(roots):
             arrays.update(identity(chain.array) for chain in chains)
             found = {chain.root.label for chain in chains}
             for label in found:
-                slots[int(label)].release()
+                slots[int(label)][1]()
             roots = [root for root in roots if root.label not in found]
         return len(arrays)
 

@@ -12,6 +12,7 @@ from .continuation import without_comment
 DECLARATION_FLAGS = ("--keep", "--fresh", "--device")
 
 _FLAG = re.compile(r"\s*(-[^\s=]*)(?:=(\S*))?")
+_LATE_FLAG = re.compile(r"\s(--keep|--fresh|--device[= ]\d+)$")
 _WORD = re.compile(r"\s*(\S+)")
 
 
@@ -51,6 +52,12 @@ def take_flags(line: str) -> tuple[Flags, str]:
             int(value) if value else flags.device,
         )
     return flags, line.strip()
+
+
+def refuse_late_flags(declaration: str) -> None:
+    """Python would read `x = a --keep` as a subtraction."""
+    if late := _LATE_FLAG.search(declaration):
+        raise Error(f"Flags go before the name: %gpu {late[1]} NAME = EXPRESSION")
 
 
 def is_assignment(line: str) -> bool:

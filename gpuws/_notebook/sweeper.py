@@ -63,6 +63,9 @@ class Sweeper:
         storage = self._storage
         changed = self._variables.changes()
         suspects: dict[Member, Entry] = {}
+        dicts = [e for e in map(storage.ledger.current.get, mentioned) if e is not None and e.kept and e.is_dict]
+        for entry in dicts:
+            self._tell_of_alteration(entry)
         if changed or self._news:
             with storage.lock:  # Not halfway through a declaration's commit.
                 entries = dict.fromkeys(filter(None, map(storage.ledger.current.get, changed)))
@@ -84,7 +87,7 @@ class Sweeper:
             self._investigate(suspects)
 
     def _review(self, entry: Entry, suspects: dict[Member, Entry]) -> None:
-        self._storage.ledger.version += 1
+        self._storage.ledger.touch(entry)
         self._unanchored.pop(entry, None)
         if entry.is_dropped():
             suspects |= dict.fromkeys(entry.live_members(), entry)
@@ -105,6 +108,14 @@ class Sweeper:
                 f"Write {name}[...] = ... to update in place, or %gpu keep {name} to keep the new one instead."
             )
 
+    def _tell_of_alteration(self, entry: Entry) -> None:
+        if not entry.told_of_rebinding and entry.altered_dict() is not None:
+            entry.told_of_rebinding = True
+            self._storage.frontend.say(
+                f"{entry.name} now has ordinary arrays among its items, and those are not kept. "
+                f"Write {entry.name}[key][...] = ... to update in place, or %gpu keep {entry.name} to copy them in."
+            )
+
     def _follow_paths(self, touched: list[str], suspects: dict[Member, Entry]) -> None:
         if not self._watched:
             return
@@ -118,7 +129,7 @@ class Sweeper:
                 continue
             self._unwatch(member)
             member.holders = tuple(holders)
-            self._storage.ledger.version += 1
+            self._storage.ledger.touch(entry)
             if holders:
                 self._watch(member, entry)
             elif entry.hold is None:
@@ -146,12 +157,12 @@ class Sweeper:
             self._unwatch(member)
         search_holders(storage, list(suspects), QUICK_BUDGET, {entry.module for entry in suspects.values()})
         if unexplained := self._watch_explained(suspects):
-            self._release_hidden(unexplained, shared_too=False)
+            self._release_hidden(unexplained, last_resort=False)
         if unexplained := _lingering(unexplained):
             gc.collect()
         if unexplained := _lingering(unexplained):
             search_holders(storage, list(unexplained))
-        if (unexplained := self._watch_explained(unexplained)) and self._release_hidden(unexplained, shared_too=True):
+        if (unexplained := self._watch_explained(unexplained)) and self._release_hidden(unexplained, last_resort=True):
             gc.collect()
         self._mysteries |= {member: entry for member, entry in _lingering(unexplained).items() if entry.is_dropped()}
 
@@ -160,16 +171,18 @@ class Sweeper:
         for member, entry in _lingering(suspects).items():
             if visible := tuple(holder for holder in member.holders if not holder.hidden):
                 member.holders = visible
+                self._storage.ledger.touch(entry)
                 self._watch(member, entry)
             else:
                 unexplained[member] = entry
         return unexplained
 
-    def _release_hidden(self, members: Collection[Member], shared_too: bool) -> int:
+    def _release_hidden(self, members: Collection[Member], last_resort: bool) -> int:
         if not self._storage.settings.release_history:
             return 0
         ranges = Ranges((member.span.address, member.span.nbytes, True) for member in members)
-        return self._release(lambda array: bool(ranges.match(array)), shared_too)
+        # As a last resort, an autograd graph may be what holds it, where no search can see.
+        return self._release(lambda a: bool(ranges.match(a)) or (last_resort and foreign.has_graph(a)), last_resort)
 
 
 def _lingering(members: dict[Member, Entry]) -> dict[Member, Entry]:
@@ -177,5 +190,6 @@ def _lingering(members: dict[Member, Entry]) -> dict[Member, Entry]:
 
 
 def _could_hide_a_holder(kind: type) -> bool:
-    """An array cannot: the search would have found it."""
-    return not any(kind is plain for plain in _HIDES_NOTHING) and foreign.family_of(kind) is None
+    """An array cannot, as the search would have found it; but a tensor's graph can."""
+    family = foreign.family_of(kind)
+    return family.label == "PyTorch tensor" if family else not any(kind is plain for plain in _HIDES_NOTHING)

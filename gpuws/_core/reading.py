@@ -1,4 +1,4 @@
-"""Fingerprinting everything that a declaration reads."""
+"""Fingerprinting one thing that a declaration reads: data by value, code by digest, the rest by identity."""
 
 import collections
 import contextlib
@@ -15,20 +15,23 @@ import os
 import pathlib
 import re
 import weakref
-from collections.abc import Iterator, Mapping
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
 from .._memory import foreign
-from .._memory.backend import Array, Backend
+from .._memory.backend import Array
 from .._process import identity, once
 from . import files, origins, reads
-from .lookup import Lookup, Undefined, items_of
-from .reads import Extent, Reads
+from .lookup import items_of
+from .reads import Extent
 from .signature import Fingerprint
+
+if TYPE_CHECKING:
+    from .survey import Survey
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
@@ -36,10 +39,8 @@ _BY_REPR = (range, slice, type(...), np.dtype, decimal.Decimal, fractions.Fracti
 _BY_REPR_NAMES = {"torch.dtype", "torch.device", "cupy.cuda.device.Device"}
 _RECORD_NAMES = {"argparse.Namespace"}
 _COMPILED_FUNCTIONS = {"ufunc", "cython_function_or_method", "fused_cython_function", "method_descriptor"}
-_CALLED_UNSEEN = frozenset({"forward"})  # Besides the special methods.
-_READS_ANYTHING = ("eval", "exec", "globals")
+_RANDOM_MODULES = ("numpy.random", "cupy.random")
 _DEEPEST = 40
-_MOST_TEXTS = 10_000
 
 
 def _serial_number(value: object) -> int:
@@ -48,9 +49,11 @@ def _serial_number(value: object) -> int:
     key = identity(value)
     if key not in numbers:
         try:
-            watch = weakref.ref(value, functools.partial(numbers.pop, key))
+            watch: object = weakref.ref(value, functools.partial(numbers.pop, key))
         except TypeError:
-            return key
+            if not type(value).__module__.startswith(_RANDOM_MODULES):
+                return key
+            watch = value  # A generator is small, and its successor nearly always takes its address.
         numbers[key] = (watch, next(once("object counter", itertools.count)))
     return numbers[key][1]
 
@@ -79,6 +82,7 @@ class Reading:
     def __init__(self, label: str, survey: "Survey") -> None:
         self.label = label
         self.arrays: list[Array] = []  # Those whose elements are read.
+        self.array: Array | None = None  # The input itself, if it is an array.
         self._survey = survey
         self._value: list[bytes] = []
         self._objects: list[bytes] = []
@@ -86,6 +90,7 @@ class Reading:
         self._in_code = False  # Within code, data is part of the code: a change is reported, not rebuilt.
         self._seen_code: set[int] = set()
         self._path: list[int] = []
+        self._unreached: list[tuple[str, Any]] = []  # Members of classes that nothing has named so far.
 
     def fingerprint(self, with_contents: bool) -> Fingerprint:
         sums = [b"%x" % self._survey.checksum(array) for array in self.arrays] if with_contents else []
@@ -152,9 +157,11 @@ class Reading:
         elif self._is_record(value):
             fields = {f.name: getattr(value, f.name, None) for f in _fields(value)}
             self._add_container(fields | getattr(value, "__dict__", {}))
-            self._add_class(kind)
         else:
             return False
+        if not origins.is_library_module(kind.__module__):
+            self.add(None if self._is_record(value) else getattr(value, "__dict__", None))
+            self._add_class(kind)
         return True
 
     def _is_record(self, value: object) -> bool:
@@ -183,7 +190,7 @@ class Reading:
             return False
         if array is None or array.dtype.hasobject:
             return False
-        self._survey.arrays.append(array)
+        self.array = array if len(self._path) == 1 else self.array
         self._note(array.shape[:1] if extent == "length" else (array.shape, array.dtype.name))
         if extent != "all" or self._in_code:
             return True
@@ -206,6 +213,8 @@ class Reading:
             self.add((value.__func__, value.__self__))
         elif isinstance(value, BuiltinFunctionType) and not isinstance(value.__self__, ModuleType | None):
             self.add((value.__name__, value.__self__))
+        elif isinstance(value, np.ufunc) and value.__name__.endswith("(vectorized)"):
+            return False  # It hides a Python function.
         elif isinstance(value, type | ModuleType) or _is_function(value):
             self._note("code")
             self._add_definition(value)
@@ -215,7 +224,7 @@ class Reading:
 
     def _add_definition(self, value: Any) -> None:
         if isinstance(value, type):
-            self._add_class(value)
+            self._add_class(value, constructed=True)
             return
         if identity(value) in self._seen_code:
             return
@@ -226,7 +235,10 @@ class Reading:
             with self._as_code():
                 self.add({name: item for name, item in vars(value).items() if not name.startswith("__")})
         elif (wrapped := _wrapped(value)) is not None:
-            self._add_definition(wrapped)
+            self._add_definition(wrapped) if _is_function(wrapped) else self.add(wrapped)
+            overloads = inspect.getattr_static(value, "registry", None)  # Of a singledispatch function.
+            for overload in overloads.values() if isinstance(overloads, MappingProxyType) else ():
+                self._add_definition(overload)
         else:
             with self._as_code():
                 self._note(str(getattr(value, "__name__", "")))
@@ -244,6 +256,7 @@ class Reading:
             if not in_notebook:
                 for _, extent, reached in self._survey.follow(found, function.__globals__):
                     self.add(reached.value, extent)
+                self.add([module for _, module in origins.users_modules(found.imports)] or None)
         for cell in function.__closure__ or ():
             with (
                 contextlib.suppress(ValueError),
@@ -251,19 +264,23 @@ class Reading:
             ):
                 self.add(cell.cell_contents)
 
-    def _add_class(self, kind: type) -> None:
-        """Follow only the members that can be reached by name: another may mention anything."""
-        if identity(kind) in self._seen_code:
-            return
-        self._seen_code.add(identity(kind))
-        bases = [base for base in reversed(kind.__mro__) if not origins.is_library_module(base.__module__)]
-        members = [(name, member) for base in bases for name, member in vars(base).items()]
-        with self._as_code():
-            while wanted := [(name, member) for name, member in members if self._is_reached(name, member)]:
-                members = [(name, member) for name, member in members if not self._is_reached(name, member)]
-                for name, member in wanted:
-                    self._note(name)
-                    self.add(_function_behind(member))
+    def _add_class(self, kind: type, constructed: bool = False) -> None:
+        if identity(kind) not in self._seen_code:
+            self._seen_code.add(identity(kind))
+            bases = [base for base in reversed(kind.__mro__) if not origins.is_library_module(base.__module__)]
+            self._unreached += [(name, member) for base in bases for name, member in vars(base).items()]
+            self.add_reached_members(constructed)
+
+    def add_reached_members(self, constructed: bool = False) -> bool:
+        """Follow the members of classes that some code names, as another may mention anything. True if any."""
+        reached = [(name, member) for name, member in self._unreached if self._is_reached(name, member)]
+        self._unreached = [(name, member) for name, member in self._unreached if not self._is_reached(name, member)]
+        for name, member in reached:
+            surely_runs = name in self._survey.named_attributes or (constructed and name == "__init__")
+            with self._as_code(), contextlib.nullcontext() if surely_runs else self._survey.guessing():
+                self._note(name)
+                self.add(_function_behind(member))
+        return bool(reached)
 
     def _is_reached(self, name: str, member: object) -> bool:
         if name.startswith("__") and name.endswith("__"):
@@ -292,63 +309,3 @@ def _function_behind(member: object) -> object:
     if isinstance(member, functools.cached_property):
         return member.func
     return member.__func__ if isinstance(member, staticmethod | classmethod) else member
-
-
-class Survey:
-    """All that one declaration reads, through the notebook's functions too."""
-
-    def __init__(self, backend: Backend, namespace: Mapping[str, Any] | None) -> None:
-        self.backend = backend
-        self.namespace = namespace
-        self.readings: dict[str, Reading] = {}
-        self.arrays: list[Array] = []  # Also those of which only the layout is read.
-        self.attributes = set(_CALLED_UNSEEN)
-        self._texts: set[str] = set()
-        self._spellings: list[tuple[Lookup, Reads]] = []
-        self._checksums: dict[int, int] = {}
-
-    def add_value(self, label: str, value: object) -> None:
-        self.readings[label] = Reading(label, self)
-        self.readings[label].add(value)
-
-    def add_reads(self, found: Reads, scope: Mapping[str, Any]) -> None:
-        self.attributes |= found.attributes
-        self._spellings.append((Lookup(scope, found.rebound, self.backend.xp), found))
-        for key, extent, reached in self.follow(found, scope):
-            if key not in self.readings:
-                reading = self.readings[key] = Reading(reached.label, self)
-                from_library = reached.module is not None and origins.is_library_module(reached.module.__name__)
-                reading.add(reached.value, extent, from_library)
-        for name in _READS_ANYTHING:
-            if name in found.globals and name not in scope:
-                self.readings[name] = Reading(f"what {name}() reads", self)
-                self.readings[name].add_object(eval)
-
-    def follow(self, found: Reads, scope: Mapping[str, Any]) -> Iterator[tuple[str, Extent, Any]]:
-        lookup = Lookup(scope, found.rebound, self.backend.xp)
-        for read in found.paths:
-            try:
-                reached = lookup.follow(read)
-            except Undefined:
-                continue
-            yield read.key, read.extent if reached.whole else "all", reached
-
-    def checksum(self, array: Array) -> int:
-        if identity(array) not in self._checksums:
-            self._checksums[identity(array)] = self.backend.checksum(array)
-        return self._checksums[identity(array)]
-
-    def notice_texts(self, texts: list[str]) -> None:
-        self._texts.update(texts[: max(_MOST_TEXTS - len(self._texts), 0)])
-
-    def possible_paths(self) -> set[str]:
-        spelled = (lookup.text(node) for lookup, found in self._spellings for node in found.texts)
-        return self._texts | set(filter(None, spelled))
-
-    def close(self) -> None:
-        """Let go of the user's arrays now, rather than at the next collection."""
-        for reading in self.readings.values():
-            reading.arrays.clear()
-        self.readings.clear()
-        self.arrays.clear()
-        self._spellings.clear()
