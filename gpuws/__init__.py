@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import _errors
+from ._core.data import load, map_chunks, save, to_device, to_device_async, to_host, to_host_async
+from ._core.pinning import pin, pinned
 from ._core.workspace import GPUWorkspace
 from ._core.workspace import the_workspace as _the_workspace
 from ._errors import Error, OutOfMemory
@@ -15,8 +17,17 @@ __all__ = [
     "Error",
     "GPUWorkspace",
     "OutOfMemory",
+    "load",
     "load_ipython_extension",
+    "map_chunks",
     "panel",
+    "pin",
+    "pinned",
+    "save",
+    "to_device",
+    "to_device_async",
+    "to_host",
+    "to_host_async",
     "unload_ipython_extension",
     "workspace",
     "xp",

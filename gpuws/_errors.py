@@ -82,7 +82,7 @@ def hide_own_frames(error: BaseException) -> None:
     Any other exception that gpuws raised itself is a bug, and keeps its frames for the report.
     """
     if isinstance(error, Error):
-        error.__suppress_context__ = True
+        error.__context__, error.__suppress_context__ = None, True  # Its frames would keep arrays alive.
     users_frames = _users_frames(error.__traceback__)
     if users_frames is not None or isinstance(error, Error | KeyboardInterrupt):
         error.__traceback__ = users_frames

@@ -17,7 +17,7 @@ export interface Summary {
   capacity: number | null;
   parked: number;
   pending: number;
-  pinned: number | null;
+  pinned: number;
   fatalError: string | null;
 }
 

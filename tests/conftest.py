@@ -4,7 +4,9 @@ import os
 import tempfile
 
 import pytest
-from harness import BACKEND, PRELUDE, Lab, Meter
+from harness import BACKEND, PRELUDE, Lab, Meter, pinned_bytes
+
+import gpuws
 
 _RESET = """
 %gpu free --all
@@ -94,6 +96,21 @@ def k(shared_kernel, tmp_path):
     yield shared_kernel
     shared_kernel.run(f"import gpuws, sys{_RESET}", "import gpuws; gpuws.workspace().trim();")
     assert shared_kernel.value("gpuws.workspace().snapshot().device_bytes") == 0
+
+
+@pytest.fixture
+def ws():
+    """This process's own workspace, for what needs no kernel. It must be left with nothing pinned."""
+    workspace = gpuws.workspace()
+    yield workspace
+    workspace.pinned_limit = workspace.traits()["pinned_limit"].default()
+    workspace.trim()
+    assert pinned_bytes() == 0
+
+
+@pytest.fixture
+def xp(ws):
+    return gpuws.xp
 
 
 @pytest.fixture

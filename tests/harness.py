@@ -21,6 +21,7 @@ import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
+import gpuws
 from gpuws._keeper import rendezvous
 from gpuws._memory import selection
 
@@ -69,6 +70,12 @@ class Meter:
 
     def arrays(self):
         return round(self.growth() / BIG)
+
+
+def pinned_bytes():
+    """Of this process. On a card that other tests are using, even an idle context is slow to say so."""
+    gpuws.workspace()._storage.idle.finish(10)
+    return gpuws.workspace().snapshot().pinned_bytes
 
 
 def require(module):
@@ -197,7 +204,7 @@ class Kernel:
     def refusal(self, code):
         """Run a cell that gpuws must refuse in a few lines with no frames, and return them."""
         result = self.attempt(code)
-        assert result.error in ("Error", "OutOfMemory", "UnknownName"), result
+        assert result.error in ("Error", "OutOfMemory", "UnknownName", "MissingFile"), result
         assert ".py" not in result.traceback and "Traceback" not in result.traceback, result.traceback
         return result.traceback
 

@@ -3,16 +3,19 @@
 import os
 import random
 
-import ml_dtypes
 import numpy as np
 import psutil
 import pytest
+from arrays import DTYPES, address, on_host
 from harness import BIG, MiB, eventually, memory_in_use
 
 from gpuws import OutOfMemory
 from gpuws._memory.backend import Block, Layout
 from gpuws._memory.heap import Heap
+from gpuws._memory.idle import IdleWork
 from gpuws._memory.selection import open_backend
+from gpuws._transfer.mover import Mover, Pair
+from gpuws._transfer.pinned import PinnedMemory
 
 KINDS = [
     pytest.param(("host", True), id="memfd"),
@@ -21,7 +24,6 @@ KINDS = [
     pytest.param(("cuda", False), id="cuda-plain", marks=pytest.mark.gpu),
 ]
 SHAREABLE = [KINDS[0], KINDS[2]]
-DTYPES = ["bool", "i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
 
 
 class Memory:
@@ -30,15 +32,21 @@ class Memory:
         assert (self.backend.name, self.backend.shareable) == (name, shareable)
         self.capacity = None
         self.heap = Heap(lambda: self.backend, lambda: self.capacity, lambda: None)
+        pinned = PinnedMemory(lambda: self.backend, lambda: None, IdleWork(lambda: self.backend))
+        self.mover = Mover(self.backend, pinned)
 
     def array(self, source):
         order = "F" if source.flags.f_contiguous and not source.flags.c_contiguous else "C"
         span, owner = self.heap.allocate(source.nbytes, 0)
         array = self.backend.wrap(owner, span.address, 0, Layout(source.shape, source.dtype.newbyteorder("="), order))
-        self.backend.write(array, source)
+        if isinstance(source, np.ndarray):
+            self.mover.upload([Pair(array, source)])
+        else:
+            self.backend.write(array, source)
         return array
 
     def settle(self):
+        self.mover.trim()
         self.heap.take_dropped()
         eventually(lambda: self.heap.release_finished(True, ()) is not None and not self.heap.pending)
 
@@ -55,14 +63,6 @@ def memory(request):
     memory.settle()
     yield memory
     memory.settle()
-
-
-def on_host(array):
-    return array if isinstance(array, np.ndarray) else array.get()
-
-
-def address(array):
-    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
 
 
 @pytest.mark.counts_memory

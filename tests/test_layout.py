@@ -10,10 +10,10 @@ LAYERS = [
     {"__init__", "__main__"},
     {"_notebook"},
     {"_core"},
-    {"_keeper"},
+    {"_transfer", "_keeper"},
     {"_memory"},
     {"_errors"},
-    {"_units", "_process"},
+    {"_units", "_process", "_progress"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted((ROOT / "gpuws").rglob("*.py"))

@@ -99,6 +99,9 @@ def diagnose(storage: Storage) -> str:
     ]
     rows += [*_backend_rows(storage), *_keeper_rows(storage)]
     rows.append(("capacity", format_size(storage.settings.capacity) if storage.settings.capacity else "no limit"))
+    pinned_limit = storage.settings.pinned_limit
+    of_limit = "" if pinned_limit is None else f" of at most {format_size(pinned_limit)}"
+    rows.append(("pinned", format_size(storage.pinned.locks.nbytes) + of_limit))
     if limit is not None and limit < _FEW_DESCRIPTORS:
         rows.append(("descriptors", f"at most {limit}; a large array may take one. Raise `ulimit -n` for more."))
     return report.aligned(rows)

@@ -13,6 +13,11 @@ class Frontend:
     cell: int | None = None  # The number of the running cell, or of the last one.
     namespace: dict[str, Any] | None = None  # Where magics bind their names.
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the user's code may be running."""
+        return True
+
     def say(self, text: str) -> None:
         """Tell the user one line. May be called from any thread."""
         logging.getLogger("gpuws").warning("gpuws: %s", text)

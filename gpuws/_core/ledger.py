@@ -1,6 +1,5 @@
 """The record of which name has which memory. Callers hold the storage lock."""
 
-import math
 import os
 import time
 import weakref
@@ -15,10 +14,6 @@ from .._process import identity
 from .holders import Holder
 from .signature import Signature
 from .values import Key
-
-
-def nbytes_of(layout: Layout) -> int:
-    return math.prod(layout.shape) * layout.dtype.itemsize
 
 
 @dataclass(eq=False, slots=True)

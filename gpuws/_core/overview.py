@@ -59,6 +59,7 @@ class Overview:
                 device_bytes=storage.heap.device_bytes,
                 parked_bytes=sum(block.size for block in storage.heap.blocks.values() if block.parked),
                 pending_bytes=sum(s.nbytes for s in storage.heap.pending if s.user and not s.block.parked),
+                pinned_bytes=storage.pinned.locks.nbytes,
                 capacity=storage.settings.capacity,
                 devices=devices,
                 variables=tuple(variables),

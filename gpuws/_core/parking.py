@@ -104,7 +104,7 @@ class Parking:
                     block.users += 1  # It must not be released while the lock is not held.
                     pinned = True
                 assert block.device is not None
-                if not storage.backend.wait_idle(block.device, wait):
+                if not storage.wait_idle(block.device, wait):
                     raise Error("The device is busy, so nothing can be moved. Try again when its work is done.")
                 self._swap(block, parked)
                 return True

@@ -4,14 +4,18 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._errors import out_of_memory
-from .._memory.backend import Array, Block, Layout, Owner
+from .._memory.backend import Array, Block, Layout, Owner, layout_of
 from .._memory.heap import Span
 from .._memory.scratch import Scratch
 from .._memory.slabs import LARGEST_SMALL
+from .._transfer.mover import Pair
+from .._transfer.stored import is_stored
 from .._units import format_size
 from . import values
-from .ledger import Member, nbytes_of
+from .ledger import Member
 from .reclaim import Ladder, Need
 from .storage import Storage
 
@@ -64,16 +68,19 @@ class Placement:
         sources = [values.sources_of(name, results.pop(0), self._backend.xp) for name in names]
         self._refuse_if_hopeless(names, [array.nbytes for group in sources for array in group.values()])
         placed = []
+        uploads: list[Pair] = []  # In one transfer, which keeps the bus full over many small arrays.
         for name, group in zip(names, sources, strict=True):
-            members, arrays = [], []
+            placed.append(Placed([], []))
             for key in list(group):
-                layout = values.layout_of(group[key])
-                span, owner = self._house(name, [group.pop(key)], layout)
-                member = Member(key, layout, span, None)
-                arrays.append(member.array(self._backend, owner))
-                member.checksum = self._backend.checksum(arrays[-1])  # This also waits until it is written.
-                members.append(member)
-            placed.append(Placed(members, arrays))
+                layout = group[key].layout if is_stored(group[key]) else layout_of(group[key])
+                span, owner = self._house(name, [group.pop(key)], layout, uploads)
+                placed[-1].members.append(Member(key, layout, span, None))
+                placed[-1].arrays.append(placed[-1].members[-1].array(self._backend, owner))
+        if uploads:
+            self._storage.copier.mover.upload(uploads, f"loading {', '.join(names)}")
+        for members, arrays in placed:
+            for member, array in zip(members, arrays, strict=True):
+                member.checksum = self._backend.checksum(array)  # This also waits until it is written.
         return placed
 
     def _refuse_if_hopeless(self, names: list[str], sizes: list[int]) -> None:
@@ -89,9 +96,9 @@ class Placement:
                 f"{format_size(capacity)}. Make it smaller, or raise the limit: %config GPUWorkspace.capacity"
             )
 
-    def _house(self, name: str, box: list[Array], layout: Layout) -> tuple[Span, Owner]:
-        """`box` holds the only reference that gpuws has to the source."""
-        nbytes = nbytes_of(layout)
+    def _house(self, name: str, box: list[Array], layout: Layout, uploads: list[Pair]) -> tuple[Span, Owner]:
+        """`box` holds the only reference that gpuws has to the source. One on the host is added to `uploads`."""
+        nbytes = layout.nbytes
         size = self._storage.heap.block_size(nbytes)
         what = f"{name} ({format_size(nbytes)})"
         block = self._scratch.block_under(box[0]) if self._scratch and nbytes > LARGEST_SMALL else None
@@ -102,7 +109,11 @@ class Placement:
                 return self._take_over(block, nbytes, what)
             box.append(self._backend.wrap(owner, block.address, self._device, layout))
         span, owner = self._ladder.retry(lambda: self._allocate(nbytes), Need(what, self._device, size, size))
-        self._backend.write(self._backend.wrap(owner, span.address, self._device, layout), box.pop())
+        target = self._backend.wrap(owner, span.address, self._device, layout)
+        if isinstance(box[0], np.ndarray) or is_stored(box[0]):
+            uploads.append(Pair(target, box.pop()))
+        else:
+            self._backend.write(target, box.pop())
         return span, owner
 
     def _has_room_for_copy(self, size: int) -> bool:

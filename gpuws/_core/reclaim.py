@@ -214,6 +214,7 @@ class Ladder:
         pooled = [device for device in devices if storage.backend.has_context(device)]
         before = storage.heap.device_bytes + sum(map(self._cached_bytes, pooled))
         storage.frontend.sweep()
+        storage.pinned.make_room()
         gc.collect()
         for device in pooled:
             self._empty_caches(device)

@@ -8,7 +8,7 @@ import numpy as np
 from .._keeper.protocol import Message
 from .._memory.backend import Block, Layout
 from .._memory.heap import Span
-from .ledger import Entry, Member, nbytes_of
+from .ledger import Entry, Member
 from .signature import Fingerprint, Signature
 
 FORMAT = 1
@@ -61,7 +61,7 @@ def to_record(entry: Entry) -> Message:
 
 def _member_from(facts: Message, blocks: Mapping[str, Block]) -> Member:
     layout = Layout(tuple(facts["shape"]), np.dtype(facts["dtype"]), facts["order"])
-    span = Span(blocks[facts["block"]], facts["offset"], nbytes_of(layout))
+    span = Span(blocks[facts["block"]], facts["offset"], layout.nbytes)
     if layout.dtype.hasobject or not 0 <= span.offset <= span.offset + span.nbytes <= span.block.size:
         raise ValueError("the array does not fit its block")
     return Member(facts["key"], layout, span, facts["checksum"] and int(facts["checksum"], 16))

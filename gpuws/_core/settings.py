@@ -11,6 +11,7 @@ from traitlets.config import Configurable
 
 from .._errors import Error
 from .._keeper.rendezvous import default_runtime_dir
+from .._memory import system
 from .._units import parse_size
 
 T = TypeVar("T")
@@ -68,6 +69,10 @@ def _size(value: Any) -> int | None:
     if nbytes <= 0 or isinstance(value, bool):
         raise ValueError
     return nbytes
+
+
+def _size_or_zero(value: Any) -> int | None:
+    return 0 if str(value) == "0" else _size(value)
 
 
 def _seconds(value: Any) -> float:
@@ -130,6 +135,13 @@ class WorkspaceSettings(Configurable):
         "a directory",
         lambda: platformdirs.user_cache_dir("gpuws"),
         "Where the host backend parks arrays.",
+    )
+    pinned_limit = Setting(
+        "GPUWS_PINNED_LIMIT",
+        _size_or_zero,
+        "a size such as '4GiB', 0, or None",
+        lambda: system.total_ram() // 2,
+        "A cap on the host memory that gpuws page-locks.",
     )
     release_history = _switch(
         "GPUWS_RELEASE_HISTORY", "Let go of old outputs and tracebacks that keep a dropped array alive."

@@ -72,6 +72,7 @@ class Snapshot:
     device_bytes: int  # In whole blocks, waiting and pending arrays included: what `capacity` caps.
     parked_bytes: int
     pending_bytes: int
+    pinned_bytes: int  # Page-locked host memory: pinned arrays, pins, and the staging for transfers.
     capacity: int | None
     devices: tuple[DeviceInfo, ...]
     variables: tuple[VariableInfo, ...]

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import Error
 from .._memory.backend import Array
-from .._memory.foreign import BFLOAT16
+from .._memory.dtypes import BFLOAT16
 from .._memory.pieces import piece_indices
 
 _BINS = 32

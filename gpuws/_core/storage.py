@@ -18,8 +18,11 @@ from .._errors import Error
 from .._memory import system
 from .._memory.backend import IDLE_GRACE_SECONDS, Array, Backend, Block, Owner
 from .._memory.heap import Heap
+from .._memory.idle import IdleWork
 from .._memory.selection import open_backend
 from .._process import THREAD_PREFIX, uninterrupted
+from .._transfer.copier import Copier
+from .._transfer.pinned import PinnedMemory
 from .frontend import Frontend
 from .ledger import Entry
 from .link import Link, LinkHost
@@ -39,7 +42,10 @@ class Storage:
         self.heap = Heap(lambda: self.backend, lambda: settings.capacity, self.wake)
         self.link = Link(settings, self.heap, LinkHost(self._export, self.forget, self.say_once))
         self.ledger = self.link.ledger
+        self.idle = IdleWork(lambda: self.backend)
+        self.pinned = PinnedMemory(lambda: self.backend, lambda: settings.pinned_limit, self.idle)
         self.started: Backend | None = None
+        self._copier: Copier | None = None
         self.fallback_reason: str | None = None
         self.told_of_fault = False
         self._starting = threading.RLock()
@@ -64,6 +70,21 @@ class Storage:
                     if self.fallback_reason:
                         self.say_once(f"using host memory and NumPy, as {self.fallback_reason}.")
         return self.started
+
+    @property
+    def has_copier(self) -> bool:
+        return self._copier is not None
+
+    @property
+    def copier(self) -> Copier:
+        if self._copier is None:
+            with self._starting:
+                self._copier = self._copier or Copier(self.backend, self.pinned)
+        return self._copier
+
+    def wait_idle(self, device: int, seconds: float) -> bool:
+        """Transfers in the background count as work: the device may be idle between their pieces."""
+        return (not self._copier or self._copier.background.wait(seconds)) and self.backend.wait_idle(device, seconds)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -91,6 +112,7 @@ class Storage:
 
     def settle(self) -> None:
         """Give back what can be given back now. Does not wait for device work."""
+        self.idle.run()
         while self.heap.has_dropped() or self.heap.pending or self.link.is_behind():
             with self.transaction():
                 self._release(may_fence=True)
@@ -213,6 +235,8 @@ class Storage:
                     self.started.enter_background_thread()
                     prepared = True
                 self.finish_chores()
+                if not self.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.
+                    self.idle.run()
                 self.frontend.tick()
                 with self.lock:
                     self.link.tick()
@@ -229,6 +253,8 @@ class Storage:
                 self.link.end(deliberate=not (self.started and self.started.fatal_error()))
             finally:
                 self.lock.release()
+        if self._copier is not None:
+            self._copier.close()
 
     def _exit(self) -> None:
         self.leave()
@@ -253,6 +279,8 @@ class Storage:
                 self.heap.slabs.close(block)
             self._thread, self._starting, self._wakeups = None, threading.RLock(), queue.SimpleQueue()
             self._chores.clear()
+            self._copier = None  # Its threads are gone.
+            self.idle.renew_lock()
             for entry in [entry for entry in self.ledger.current.values() if entry.waiting]:
                 self.forget(entry)
         finally:

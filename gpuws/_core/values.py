@@ -1,6 +1,9 @@
 """Turning what an expression gave into arrays that a GPU can hold, or saying why not."""
 
+import ctypes
 import itertools
+import numbers
+import operator
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -8,20 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._errors import Error
-from .._memory import foreign
+from .._memory import dtypes, foreign
 from .._memory.backend import Array, Layout
+from .._transfer.stored import is_stored
 from .._units import plural
 
 Key: TypeAlias = str | int | None  # None where the value is a single array.
-
-_WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
-_DTYPE_REMEDIES = {
-    "U": "Encode the text as numbers first.",
-    "S": "View the bytes as numbers with .view('u1').",
-    "M": "Convert it with .astype('int64').",
-    "m": "Convert it with .astype('int64').",
-    "V": "Declare a dict of its fields, or view its bytes with .view('u1').",
-}
 
 
 def unpack(value: Any, names: tuple[str, ...]) -> list[Any]:
@@ -47,13 +42,34 @@ def sources_of(name: str, value: Any, xp: ModuleType) -> dict[Key, Array]:
     return {key: _array(f"{name}[{key!r}]", member, xp) for key, member in value.items()}
 
 
-def layout_of(source: Array) -> Layout:
-    is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
-    dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
-    return Layout(tuple(source.shape), dtype, "F" if is_fortran else "C")
+def requested_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        lengths = (-1,)
+    if any(length < 0 for length in lengths):
+        raise Error(f"{shape!r:.60} is not a shape. Give whole numbers that are not negative, such as (1024, 3).")
+    try:
+        checked = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise Error(f"{dtype!r:.60} is not a dtype. Give one such as 'float32'.") from None
+    if dtypes.remedy_for(checked) or not checked.isnative:
+        raise Error(f"A GPU cannot hold the dtype {checked}. Give a numeric one, in native byte order.")
+    if order not in ("C", "F"):
+        raise Error(f"order must be 'C' or 'F', not {order!r:.60}.")
+    return Layout(lengths, checked, "F" if order == "F" else "C")
+
+
+def address_in(value: Any) -> int | None:
+    """The address that an integer or a ctypes pointer stands for."""
+    if isinstance(value, ctypes.c_void_p | ctypes._Pointer):
+        return ctypes.cast(value, ctypes.c_void_p).value or 0
+    return int(value) if isinstance(value, numbers.Integral) else None
 
 
 def _array(label: str, value: Any, xp: ModuleType) -> Array:
+    if is_stored(value):  # From %gpu load, which reads it straight into its block.
+        return value
     if isinstance(value, np.ma.MaskedArray):
         raise Error(f"{label} is a masked array, and would lose its mask. Use .filled(...), or declare both parts.")
     if isinstance(value, Mapping):
@@ -69,10 +85,8 @@ def _array(label: str, value: Any, xp: ModuleType) -> Array:
         array = None
     if array is None:
         array = _from_python(label, value, xp)
-    dtype = array.dtype
-    if dtype != foreign.BFLOAT16 and (dtype.isbuiltin == 2 or dtype.itemsize > _WIDEST.get(dtype.kind, -1)):
-        remedy = _DTYPE_REMEDIES.get(dtype.kind, "Convert it with .astype('float32') or another numeric dtype.")
-        raise Error(f"{label} has dtype {dtype}, which a GPU cannot hold. {remedy}")
+    if advice := dtypes.remedy_for(array.dtype):
+        raise Error(f"{label} has dtype {array.dtype}, which a GPU cannot hold. {advice}")
     return array
 
 

@@ -11,7 +11,7 @@ from traitlets import observe, validate
 from .._errors import Error, UnknownName, public, suggestion
 from .._process import once
 from .._units import format_list, format_size
-from .declarer import Declarer
+from .declarer import Declarer, value_of
 from .ledger import Entry
 from .parking import Parking
 from .reclaim import Ladder, Need
@@ -127,10 +127,21 @@ class GPUWorkspace(WorkspaceSettings):
         with self._storage.transaction():
             return self._take(self._entries([name])[0], None)
 
-    def _take(self, entry: Entry, namespace: dict[str, Any] | None, hold: bool = False) -> Any:
+    def _peek(self, name: str) -> Any:
+        """Like `ws[name]`, but a waiting array goes on waiting."""
+        self._storage.refresh()
+        with self._storage.transaction():
+            (entry,) = self._entries([name])
+            return value_of(entry, self._arrays_of(entry))
+
+    def _arrays_of(self, entry: Entry) -> list[Any]:
         arrays = self._storage.arrays_of(entry)
         if arrays is None:
             raise UnknownName(self._unknown(entry.name))
+        return arrays
+
+    def _take(self, entry: Entry, namespace: dict[str, Any] | None, hold: bool = False) -> Any:
+        arrays = self._arrays_of(entry)
         self._storage.claim(entry, hold)
         return self._declarer.bind(entry, arrays, namespace)
 

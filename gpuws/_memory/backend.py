@@ -1,5 +1,6 @@
 """What a backend provides. Everything above this line is the same with and without a GPU."""
 
+import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -7,11 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._units import MiB
+from .bus import Bus, Fence, PassedFence
 
 Array: TypeAlias = Any  # A cupy.ndarray or a numpy.ndarray.
 
@@ -31,6 +33,32 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     order: Literal["C", "F"]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def layout_of(source: Array) -> Layout:
+    """The layout that a copy of an array gets on the device."""
+    is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
+    dtype = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
+    return Layout(tuple(source.shape), dtype, "F" if is_fortran else "C")
+
+
+@dataclass(slots=True)
+class _Bytes:
+    address: int
+    length: int
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "data": (self.address, False), "shape": (self.length,), "typestr": "|u1"}
+
+
+def bytes_at(address: int, nbytes: int) -> Owner:
+    """View host memory that something else keeps valid."""
+    return np.asarray(_Bytes(address, nbytes))
 
 
 @dataclass(eq=False, slots=True)
@@ -64,18 +92,6 @@ class DeviceState(NamedTuple):
     utilisation: int | None
 
 
-class Fence(Protocol):
-    """A mark behind all the work that a device had been given when it was made."""
-
-    def passed(self) -> bool:
-        """Say, without waiting, whether that work has finished."""
-
-
-class PassedFence:
-    def passed(self) -> bool:
-        return True
-
-
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     """Poll rather than block in the driver, so that the wait has an end and Ctrl-C works."""
     start = time.monotonic()
@@ -90,6 +106,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 class Backend(ABC):
     name: Literal["cuda", "host"]
     xp: ModuleType
+    bus: Bus
     cards: tuple[str, ...]  # One lasting identifier for each device.
     shareable: bool  # Whether blocks can be handed to the keeper, and parked.
     granularity = GRANULARITY
@@ -128,7 +145,7 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, target: Array, source: Array) -> None:
-        """Copy an array of any layout or location into a contiguous workspace array."""
+        """Copy a CuPy array of any layout, on any device, into an array on the device, and wait."""
 
     @abstractmethod
     def checksum(self, array: Array) -> int:
@@ -159,6 +176,9 @@ class Backend(ABC):
     def wait_idle(self, device: int, seconds: float = IDLE_GRACE_SECONDS) -> bool:
         fence = self.fence(device)
         return fence is not None and wait_until(fence.passed, seconds)
+
+    def wait_all_idle(self, seconds: float) -> bool:
+        return all(self.wait_idle(device, seconds) for device in self.active_devices())
 
     def fatal_error(self) -> str | None:
         """Name the error that ruined a device's context, if one has. Never waits."""

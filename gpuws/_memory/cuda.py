@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import sys
 import threading
@@ -18,7 +19,9 @@ from cuda.bindings import driver as cu
 from .._errors import Error
 from .._units import GiB
 from . import cuda_blocks, nvml, system
-from .backend import Array, Backend, Block, DeviceState, Fence, Layout, Owner
+from .backend import Array, Backend, Block, DeviceState, Layout, Owner
+from .bus import Fence
+from .cuda_bus import CudaBus
 from .cuda_checksum import Checksummer
 from .cuda_context import Context, check, is_capturing
 from .host import host_checksum
@@ -59,6 +62,7 @@ class CudaBackend(Backend):
         self._opening = threading.RLock()
         self._forked = False
         self._fatal_error: str | None = None
+        self.bus = CudaBus(lambda: self._context(self.current_device()))
 
     def _context(self, device: int) -> Context:
         if self._forked:
@@ -140,32 +144,23 @@ class CudaBackend(Backend):
         return np.empty(0)
 
     def wrap(self, owner: Owner, address: int, device: int, layout: Layout) -> Array:
-        nbytes = layout.dtype.itemsize
-        for length in layout.shape:
-            nbytes *= length
-        pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, device), 0)
+        pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, layout.nbytes, owner, device), 0)
         return cupy.ndarray(layout.shape, layout.dtype, pointer, order=layout.order)
 
     def write(self, target: Array, source: Array) -> None:
         if target.size == 0:
             return
-        if not target.flags.c_contiguous:
+        if target.flags.f_contiguous and not target.flags.c_contiguous:
             target, source = target.T, source.T
         with target.device:
-            if isinstance(source, np.ndarray) or source.device != target.device:
-                self._write_through_host(target, source)
-            elif source.flags.c_contiguous:
+            if source.device != target.device:
+                for index in piece_indices(target.shape, target.nbytes):
+                    target[index] = cupy.asarray(source[index].get(), blocking=True)
+            elif source.flags.c_contiguous and target.flags.c_contiguous:
                 target.data.copy_from_device_async(source.data, target.nbytes)
             else:
                 cupy.copyto(target, source)
             # The source may belong to another framework, which reuses it as soon as it is dropped.
-            cupy.cuda.get_current_stream().synchronize()
-
-    def _write_through_host(self, target: Array, source: Array) -> None:
-        direct = isinstance(source, np.ndarray) and source.flags.c_contiguous and source.dtype.isnative
-        for index in [(...,)] if direct else piece_indices(target.shape, target.nbytes):
-            piece = np.asarray(cupy.asnumpy(source[index]), target.dtype, order="C")
-            target[index].data.copy_from_host_async(piece.ctypes.data, piece.nbytes)
             cupy.cuda.get_current_stream().synchronize()
 
     def checksum(self, array: Array) -> int:
@@ -209,6 +204,9 @@ class CudaBackend(Backend):
             return None if self._fatal_error or is_capturing() else context.fence()
         except (Error, RuntimeError):  # A ruined context, or a thread on which CUDA may not be called.
             return None
+
+    def wait_all_idle(self, seconds: float) -> bool:
+        return not self._forked and super().wait_all_idle(seconds)
 
     def fatal_error(self) -> str | None:
         if self._fatal_error is None and not self._forked:
@@ -257,3 +255,5 @@ def _silence_destructors() -> None:
             report_uncaught(kind, error, traceback)
 
     sys.unraisablehook, sys.excepthook = unraisable, uncaught
+    # The last destructors run after the hooks are gone. Python goes back to this stream only after the exit handlers.
+    sys.__stderr__ = io.StringIO()  # type: ignore[assignment, misc]

@@ -8,7 +8,7 @@ import cupy
 from cuda.bindings import driver as cu
 
 from .._errors import Error, OutOfMemory
-from .backend import Fence
+from .bus import Fence
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _CONTEXT_EVENTS_SINCE = 12050

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .backend import Array
+from .dtypes import BFLOAT16
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned host memory.
 _DLPACK_DATA_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # A consumed capsule has another name.
 

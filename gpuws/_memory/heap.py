@@ -14,7 +14,8 @@ from typing import Any
 
 from .._errors import OutOfMemory
 from .._units import format_size, round_up
-from .backend import Backend, Block, Fence, Owner
+from .backend import Backend, Block, Owner
+from .bus import Fence
 from .slabs import LARGEST_SMALL, Slabs
 
 

@@ -2,69 +2,40 @@
 
 import ctypes
 import errno
-import functools
 import mmap
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import psutil
 import xxhash
 
 from .._errors import Error, OutOfMemory
-from .._units import MiB, format_size
+from .._units import format_size
 from . import system
-from .backend import HOST_CARD, Array, Backend, Block, DeviceState, Layout, Owner
+from .backend import HOST_CARD, Array, Backend, Block, DeviceState, Layout, Owner, bytes_at
+from .bus import HostBus
 from .pieces import piece_indices
 
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_RAM_CHECK_BYTES = 32 * MiB  # Reading the limits costs more than making a smaller block.
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    """Python's mmap cannot map at a given address, and keeps a second descriptor."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
 
 
 def _map(descriptor: int, size: int, flags: int, address: int = 0) -> int:
     flags |= _MAP_FIXED if address else 0
-    mapped: int = _libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    mapped: int = system.libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if mapped == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped
-
-
-def _require_ram(size: int) -> None:
-    # Linux grants any request and kills the process later, so the check has to come first.
-    if size >= _RAM_CHECK_BYTES and size > (available := system.available_ram()):
-        raise OutOfMemory(f"{format_size(size)} is more than the {format_size(available)} of RAM available.")
 
 
 def _unnamed_file(directory: str) -> int:
     os.makedirs(directory, mode=0o700, exist_ok=True)
     with tempfile.TemporaryFile(dir=directory) as file:
         return os.dup(file.fileno())
-
-
-@dataclass(slots=True)
-class _Bytes:
-    address: int
-    length: int
-
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "data": (self.address, False), "shape": (self.length,), "typestr": "|u1"}
 
 
 def host_checksum(array: Array) -> int:
@@ -78,13 +49,14 @@ def host_checksum(array: Array) -> int:
 class HostBackend(Backend):
     name = "host"
     xp = np
+    bus = HostBus()
     cards: tuple[str, ...] = (HOST_CARD,)
 
     def __init__(self, shareable: bool) -> None:
         self.shareable = shareable and sys.platform == "linux" and hasattr(os, "memfd_create")
 
     def create(self, size: int, device: int) -> Block:
-        _require_ram(size)
+        system.require_ram(size)
         block = Block(size, self.cards[device], device)
         try:
             block.descriptor = self._new_descriptor()
@@ -116,7 +88,7 @@ class HostBackend(Backend):
 
     def release(self, block: Block) -> None:
         if block.handle is None:
-            _libc().munmap(block.address, block.size)
+            system.libc().munmap(block.address, block.size)
         else:
             block.handle.close()
         block.close_descriptor()
@@ -132,7 +104,7 @@ class HostBackend(Backend):
 
     def move(self, block: Block, parked: bool, directory: str) -> Callable[[], None]:
         if not parked:
-            _require_ram(block.size)
+            system.require_ram(block.size)
         descriptor = None
         try:
             descriptor = _unnamed_file(directory) if parked else os.memfd_create("gpuws")
@@ -157,13 +129,13 @@ class HostBackend(Backend):
         return shutil.disk_usage(existing).free, f"the disk of {directory}"
 
     def make_owner(self, address: int, nbytes: int) -> Owner:
-        return np.asarray(_Bytes(address, max(nbytes, 1)))
+        return bytes_at(address, max(nbytes, 1))
 
     def wrap(self, owner: Owner, address: int, device: int, layout: Layout) -> Array:
         return np.ndarray(layout.shape, layout.dtype, buffer=owner, order=layout.order)
 
     def write(self, target: Array, source: Array) -> None:
-        np.copyto(target, source if isinstance(source, np.ndarray) else source.get())
+        np.copyto(target, source.get())
 
     def checksum(self, array: Array) -> int:
         return host_checksum(array if isinstance(array, np.ndarray) else array.get())

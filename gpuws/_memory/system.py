@@ -1,19 +1,26 @@
-"""How much RAM and how many descriptors the operating system will still give this process."""
+"""What the operating system has given this process, and will still give it: RAM, mappings, descriptors."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import psutil
+
+from .._errors import OutOfMemory
+from .._units import MiB, format_size
 
 if sys.platform != "win32":
     import resource
 
 _SPARE_DESCRIPTORS = 64
 _NO_LIMIT = 1 << 60
+_RAM_CHECK_BYTES = 32 * MiB  # Reading the limits costs more than making a smaller array.
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 _Files = tuple[str, str, tuple[str, str]]
 
@@ -56,9 +63,51 @@ def _cgroup_rooms(membership: Path, mount: Path) -> Iterator[int]:
             yield int(_read(directory / limit_file)) - int(_read(directory / usage_file)) + evictable
 
 
-def available_ram(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
+def available_ram(membership: Path = _MEMBERSHIP, mount: Path = _MOUNT) -> int:
     """Bytes that can be taken without swapping and without passing a cgroup's limit."""
     return max(min([psutil.virtual_memory().available, *_cgroup_rooms(membership, mount)]), 0)
+
+
+def total_ram() -> int:
+    """The most that this process could ever have."""
+    limits = (int(_read(directory / files[0])) for directory, files in _limited_cgroups(_MEMBERSHIP, _MOUNT))
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def require_ram(nbytes: int) -> None:
+    # Linux grants any request and kills the process later, so the check has to come first.
+    if nbytes >= _RAM_CHECK_BYTES and nbytes > (available := available_ram()):
+        raise OutOfMemory(f"{format_size(nbytes)} is more than the {format_size(available)} of RAM available.")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    """For what Python's mmap cannot do: map at a given address, do without a second descriptor, lock."""
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    for function in (library.munmap, library.mlock, library.munlock):
+        function.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return library
+
+
+def access_to(address: int, nbytes: int) -> Literal["none", "read", "write"]:
+    """What this process may do with all of a range. Only Linux tells; elsewhere it is taken on trust."""
+    if sys.platform != "linux":
+        return "write"
+    end, writable = address + nbytes, True
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, permissions = line.split(maxsplit=2)[:2]
+        low, high = (int(bound, 16) for bound in span.split(b"-"))
+        if low <= address < high and permissions.startswith(b"r"):
+            address, writable = high, writable and b"w" in permissions
+            if address >= end:
+                return "write" if writable else "read"
+    return "none"
 
 
 def descriptor_limit() -> int | None:

@@ -8,11 +8,16 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 
 from .._core.workspace import GPUWorkspace
 from .._memory import foreign
+from . import file_lines
 from .history import visible_variables
 from .magics import CELL_SUBCOMMANDS, SUBCOMMANDS
 from .parsing import DECLARATION_FLAGS
 
 _MAGIC = re.compile(r"\s*(%%?)gpu\s+([^=]*)")
+
+
+def _is_at_path(words: list[str]) -> bool:
+    return bool(words) and words[0] in file_lines.FLAGS and any(word.isidentifier() for word in words[1:])
 
 
 def _choices(shell: Any, ws: GPUWorkspace, is_cell: bool, words: list[str]) -> list[str]:
@@ -21,7 +26,9 @@ def _choices(shell: Any, ws: GPUWorkspace, is_cell: bool, words: list[str]) -> l
     if is_cell:
         return [*DECLARATION_FLAGS, *names] if words else list(CELL_SUBCOMMANDS)
     if not words:
-        return [*SUBCOMMANDS, *DECLARATION_FLAGS, *names]
+        return [*SUBCOMMANDS, *file_lines.FLAGS, *DECLARATION_FLAGS, *names]
+    if words[0] in file_lines.FLAGS:
+        return [*file_lines.FLAGS[words[0]], *(() if _is_at_path(words) else names)]
     usage = SUBCOMMANDS.get(words[0])
     if usage is None:
         return [*DECLARATION_FLAGS, *names]
@@ -42,6 +49,8 @@ def make_matcher(shell: Any, ws: GPUWorkspace) -> Callable[[CompletionContext], 
         if magic is None:  # After the `=`, IPython completes Python.
             return {"completions": [], "suppress": False}
         *words, fragment = re.split(r"[\s,]+", magic[2])
+        if _is_at_path(words) and not fragment.startswith("-"):  # IPython completes files.
+            return {"completions": [], "suppress": False}
         choices = dict.fromkeys(_choices(shell, ws, magic[1] == "%%", words))
         # IPython replaces only its own token, which may be shorter than the word.
         cut = max(len(fragment) - len(context.token), 0)

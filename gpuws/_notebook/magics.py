@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from IPython.core.magic import no_var_expand
 from IPython.display import display
 
-from .._core import doctor, recipe, report
+from .._core import data, doctor, recipe, report
 from .._core.declarer import Outcome
 from .._core.recipe import Recipe
 from .._core.reuse import Declaration
 from .._core.snapshot import describe
 from .._core.workspace import GPUWorkspace
 from .._errors import Error, hide_own_frames, suggestion
+from .._transfer import loading
 from .._units import format_list, format_size
-from . import callers, parsing, tables
+from . import callers, file_lines, parsing, tables
+from .file_lines import FileLine
 from .parsing import Flags
 
 HELP = """\
@@ -25,12 +28,14 @@ Declare arrays that survive re-runs, reloads and crashes. `xp` is CuPy, or NumPy
   %gpu x = EXPR             evaluate once; running it again reuses x unless what it reads has changed
   %gpu q, r = EXPR          unpack several arrays; a dict of arrays takes one name
   %%gpu build a b           declare by a cell that assigns a and b; its other variables are dropped
+  %gpu load x PATH          declare from a .npy, .npz or .safetensors file; --key K picks one member
       --keep                outlive the variable, and a restart
       --fresh               evaluate again in any case
       --device N            on that device
 
   %gpu, %gpu ls             list the arrays
   %gpu panel                a live view
+  %gpu save x PATH          write to a .npy, .npz or .safetensors file
   %gpu why [x]              what holds x, and the line that lets it go; or what fills the device
   %gpu free x ... | --all   take out of the workspace, and delete the variable
   %gpu keep x ...           mark as kept; an ordinary array is copied in
@@ -97,6 +102,10 @@ class GPUMagics:
         return no_var_expand(gpu)
 
     def _line(self, line: str) -> None:
+        if file_command := file_lines.command_of(line):
+            parsed = file_lines.parse(file_command, line, self._shell.user_ns)
+            (self._load if file_command == "load" else self._save)(parsed)
+            return
         line, quiet = parsing.strip_ending(line)
         command, *words = parsing.words_of(line) or ["ls"]
         if command in ("-h", "--help"):
@@ -115,7 +124,10 @@ class GPUMagics:
         if command in CELL_SUBCOMMANDS and "=" not in rest:
             raise Error(f"{command} is a cell magic. Make %%gpu {command} the first line of a cell.")
         if rest == line and "=" not in rest:
-            hint = suggestion(command, SUBCOMMANDS) or " To declare an array, write %gpu NAME = EXPRESSION."
+            hint = (
+                suggestion(command, [*SUBCOMMANDS, *file_lines.USAGES])
+                or " To declare an array, write %gpu NAME = EXPRESSION."
+            )
             raise Error(f"Unknown subcommand {command}.{hint} %gpu help lists them.")
         parsing.refuse_late_flags(rest)
         self._declare(recipe.from_assignment(rest), flags, quiet)
@@ -131,13 +143,8 @@ class GPUMagics:
 
     def _declare(self, source: Recipe, flags: Flags, quiet: bool) -> None:
         namespace = self._shell.user_ns
-        if callers.is_inside_function(namespace):
-            raise Error(
-                f"%gpu cannot bind a name inside a function or class. Declare it at the top level, or write: "
-                f"{source.names[0]} = gpuws.workspace().declare({source.names[0]!r}, lambda: ...)"
-            )
+        self._require_top_level(source.names[0])
         self._bind_what_it_steps_from(source)
-        in_loop = any(map(callers.is_in_loop, callers.notebook_frames(namespace)))
         defaults = {"xp": self._ws._storage.backend.xp, "gpuws": self._package}
         declaration = Declaration(
             source.names,
@@ -146,12 +153,44 @@ class GPUMagics:
             lambda survey: source.survey(survey, namespace, defaults),
             lambda: source.evaluate(namespace, defaults),
             *flags,
-            namespace,
-            in_loop,
         )
-        outcomes = self._ws._declarer.declare(declaration)
+        self._carry_out(declaration, quiet)
+
+    def _require_top_level(self, name: str) -> None:
+        if callers.is_inside_function(self._shell.user_ns):
+            raise Error(
+                f"%gpu cannot bind a name inside a function or class. Declare it at the top level, or write: "
+                f"{name} = gpuws.workspace().declare({name!r}, lambda: ...)"
+            )
+
+    def _carry_out(self, declaration: Declaration, quiet: bool) -> None:
+        namespace = self._shell.user_ns
+        in_loop = any(map(callers.is_in_loop, callers.notebook_frames(namespace)))
+        outcomes = self._ws._declarer.declare(declaration._replace(namespace=namespace, in_loop=in_loop))
         if not quiet:
             print("\n".join(map(_status_line, outcomes)))
+
+    def _load(self, line: FileLine) -> None:
+        self._require_top_level(line.name)
+        path = loading.path_text(line.path)
+        text = f"load {line.name} {path!r}" + ("" if line.key is None else f" --key {line.key!r}")
+        with ExitStack() as files:
+
+            def evaluate() -> list[Any]:
+                return [files.enter_context(loading.opened(path, line.key, line.name))]
+
+            keep, fresh, device = line.flags
+            declaration = Declaration((line.name,), text, "__main__", evaluate=evaluate, keep=keep, fresh=fresh)
+            self._carry_out(declaration._replace(device=device), line.quiet)
+
+    def _save(self, line: FileLine) -> None:
+        namespace, path = self._shell.user_ns, loading.path_text(line.path)
+        if callers.is_inside_function(namespace):
+            raise Error(f"%gpu cannot see a function's variables. Write: gpuws.save({path!r}, {line.name})")
+        value = namespace[line.name] if line.name in namespace else self._ws._peek(line.name)
+        nbytes = data.save_as(path, line.name, value, line.compress)
+        if not line.quiet:
+            print(f"saved {line.name} ({format_size(nbytes)}) to {report.printable(path)}")
 
     def _bind_what_it_steps_from(self, source: Recipe) -> None:
         """`%gpu u = step(u)` goes on from a kept `u`, even one that has no variable yet after a restart."""

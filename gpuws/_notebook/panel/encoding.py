@@ -53,7 +53,7 @@ def summary(snapshot: Snapshot) -> Json:
         "capacity": snapshot.capacity,
         "parked": snapshot.parked_bytes,
         "pending": snapshot.pending_bytes,
-        "pinned": None,
+        "pinned": snapshot.pinned_bytes,
         "fatalError": snapshot.fatal_error,
     }
 

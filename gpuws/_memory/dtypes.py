@@ -1,0 +1,24 @@
+"""The dtypes that a GPU can hold."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
+_REMEDIES = {
+    "U": "Encode the text as numbers first.",
+    "S": "View the bytes as numbers with .view('u1').",
+    "M": "Convert it with .astype('int64').",
+    "m": "Convert it with .astype('int64').",
+    "V": "Declare a dict of its fields, or view its bytes with .view('u1').",
+}
+
+
+def remedy_for(dtype: np.dtype[Any]) -> str | None:
+    """What to do with data of a dtype that a GPU cannot hold. None if it can."""
+    if (dtype.isbuiltin != 2 and dtype.itemsize <= _WIDEST.get(dtype.kind, -1)) or dtype == BFLOAT16:
+        return None
+    return _REMEDIES.get(dtype.kind, "Convert it with .astype('float32') or another numeric dtype.")

@@ -1,0 +1,1 @@
+"""Data in and out: pinned memory, the staging ring, and file formats."""

@@ -1,0 +1,142 @@
+"""Uploads and downloads of whole arrays: each goes directly or through a ring, whichever is faster."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._errors import Error
+from .._memory.backend import Array, Backend, wait_until
+from .._memory.bus import host_address
+from .._memory.pieces import piece_indices
+from .._progress import Progress
+from .._units import MiB
+from .pinned import PinnedMemory
+from .ring import Bytes, Piece, Plan, Ring
+from .stored import StoredArray
+
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+LARGEST_DIRECT = 2 * MiB  # Below this, waking the ring's threads costs more than it gains.
+_PINNED_STEP = 256 * MiB  # Ctrl-C is heard between steps.
+
+
+class Pair(NamedTuple):
+    """Two arrays of one shape and dtype, byte order apart. That on the device is contiguous, in either order."""
+
+    on_device: Array
+    on_host: HostArray | StoredArray
+
+
+def _is_bytewise(on_device: Array, on_host: HostArray | StoredArray) -> bool:
+    """Whether the two hold the same bytes in the same order."""
+    if not isinstance(on_host, np.ndarray) or not on_host.dtype.isnative:
+        return False
+    return on_host.flags.c_contiguous if on_device.flags.c_contiguous else on_host.flags.f_contiguous
+
+
+def _fill(part: HostArray, staged: Bytes) -> None:
+    np.copyto(np.ndarray(part.shape, part.dtype.newbyteorder("="), staged), part)
+
+
+def _drain(part: HostArray, staged: Bytes) -> None:
+    np.copyto(part, np.ndarray(part.shape, part.dtype.newbyteorder("="), staged))
+
+
+def _runs_of(array: HostArray, address: int, most: int, move: Callable[..., None]) -> Iterator[Iterable[Piece]]:
+    if array.flags.c_contiguous:  # Equal pieces, whatever the length of a row. As bytes, any dtype frees the GIL.
+        array = array.reshape(-1).view(np.uint8) if array.dtype.isnative else array.reshape(-1)
+    for index in piece_indices(array.shape, array.nbytes, most):
+        part = array[index]
+        yield (Piece(address, part.nbytes, functools.partial(move, part)),)
+        address += part.nbytes
+
+
+class Mover:
+    """Every transfer comes after the work on the caller's current stream, and is over when it returns."""
+
+    def __init__(self, backend: Backend, pinned: PinnedMemory) -> None:
+        self.backend = backend
+        self.rings = {is_upload: Ring(backend, pinned, is_upload) for is_upload in (True, False)}
+        self.is_closing = False
+        self._bus = backend.bus
+
+    def trim(self) -> None:
+        for ring in self.rings.values():
+            ring.trim()
+
+    def upload(self, pairs: Sequence[Pair], label: str | None = None, share: int = 1) -> None:
+        """All on one device, which is current. With a `label`, a long one shows its progress."""
+        self._move(pairs, True, label, share)
+        for _, source in pairs:
+            if not isinstance(source, np.ndarray):
+                source.verify()
+
+    def download(self, pairs: Sequence[Pair], share: int = 1) -> None:
+        self._move(pairs, False, None, share)
+
+    def _move(self, pairs: Sequence[Pair], is_upload: bool, label: str | None, share: int) -> None:
+        pairs = [pair for pair in pairs if pair.on_device.size]
+        is_small = sum(pair.on_device.nbytes for pair in pairs) <= LARGEST_DIRECT
+        rest = [pair for pair in pairs if not self._move_directly(pair, is_upload, is_small)]
+        if not rest:
+            return
+        plan: Plan = functools.partial(self._runs, rest, _fill if is_upload else _drain)
+        if is_small:
+            for run in plan(LARGEST_DIRECT):
+                for piece in run:
+                    self._move_unstaged(piece, is_upload)
+            return
+        total, device = sum(pair.on_device.nbytes for pair in rest), self._bus.device_of(rest[0].on_device)
+        self.wait_for(self._bus.stream_fence().passed)
+        with Progress(label) as progress:
+
+            def watch(done: int) -> None:
+                self._require_open()
+                progress.show(done, total)
+
+            self.rings[is_upload].run(plan, total, device, watch, share)
+
+    def wait_for(self, has_passed: Callable[[], bool]) -> None:
+        wait_until(lambda: self.is_closing or has_passed(), math.inf)
+        self._require_open()
+
+    def _require_open(self) -> None:
+        if self.is_closing:
+            raise Error("The transfer was abandoned, as the process is ending.")
+
+    def _move_directly(self, pair: Pair, is_upload: bool, is_small: bool) -> bool:
+        on_device, on_host = pair
+        if not _is_bytewise(on_device, on_host):
+            return False
+        assert isinstance(on_host, np.ndarray)
+        there, here, nbytes = self._bus.address_of(on_device), host_address(on_host), on_host.nbytes
+        if not (is_small or self._bus.is_locked(here, nbytes)):
+            return False
+        target, source = (there, here) if is_upload else (here, there)
+        for start in range(0, nbytes, _PINNED_STEP):
+            if start:
+                self._require_open()
+            if not self._bus.copy_now(target + start, source + start, min(nbytes - start, _PINNED_STEP)):
+                return False
+        return True
+
+    def _move_unstaged(self, piece: Piece, is_upload: bool) -> None:
+        memory = np.empty(piece.nbytes, np.uint8)
+        if is_upload:
+            piece.move(memory)
+        ends = piece.address, host_address(memory)
+        if not self._bus.copy_now(*(ends if is_upload else ends[::-1]), piece.nbytes):
+            raise Error("The CUDA driver refused the copy. Check that the array's memory has not been freed.")
+        if not is_upload:
+            piece.move(memory)
+
+    def _runs(self, pairs: list[Pair], move: Callable[..., None], most: int) -> Iterator[Iterable[Piece]]:
+        for on_device, on_host in pairs:
+            address = self._bus.address_of(on_device)
+            if isinstance(on_host, np.ndarray):
+                yield from _runs_of(on_host if on_device.flags.c_contiguous else on_host.T, address, most, move)
+            else:
+                yield from on_host.runs(address, most)

@@ -1,0 +1,127 @@
+"""The .safetensors format, and the index of a sharded checkpoint.
+
+The safetensors library keeps offsets to itself and does not say which tensor a short file cuts off,
+so the header, which is JSON, is read here. The tests hold this reader to the library's.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._errors import Error
+from .._memory.backend import Layout
+from .._memory.dtypes import BFLOAT16
+from .._units import round_up
+from .stored import DataFile, StoredArray, checked_layout
+
+LONGEST_HEADER = 100_000_000  # The library's own limit.
+METADATA = "__metadata__"
+
+_CODES = {f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iuf" for size in (2, 4, 8)}
+_CODES |= {"BOOL": np.dtype("?"), "I8": np.dtype("i1"), "U8": np.dtype("u1"), "BF16": BFLOAT16, "C64": np.dtype("c8")}
+
+
+def is_tensor_file(start: bytes) -> bool:
+    """Text has no zero bytes where the top of the header's length would be."""
+    return start[8:].lstrip(b" \t\r\n")[:1] == b"{" and b"\0" in start[:8]
+
+
+def _read_json(file: DataFile, offset: int, length: int) -> dict[str, Any]:
+    if length > LONGEST_HEADER:
+        raise file.damage(f"its header claims {length:,} bytes, and the limit is {LONGEST_HEADER:,}")
+    file.require_bytes(offset, length, None)
+    try:
+        header = json.loads(file.read(offset, length))
+    except (RecursionError, ValueError) as error:
+        raise file.damage(f"its header is not JSON ({error!s:.100})") from None
+    if not isinstance(header, dict):
+        raise file.damage("its header is not a JSON object")
+    return header
+
+
+class Archive:
+    def __init__(self, file: DataFile) -> None:
+        self._file = file
+        length = int.from_bytes(file.read(0, 8), "little")
+        self._start = 8 + length
+        self.entries = _read_json(file, 8, length)
+        self.entries.pop(METADATA, None)
+        position, previous = 0, None
+        for begin, end, name in sorted((*self._offsets(name), name) for name in self.entries):
+            if begin != position:
+                cause = f"it overlaps {previous!r:.200}" if begin < position else "unused bytes lie before it"
+                raise file.damage(cause, name)
+            file.require_bytes(self._start + begin, end - begin, name)
+            position, previous = end, name
+        if self._start + position != file.size:
+            raise file.damage("unused bytes follow its last tensor")
+
+    def _offsets(self, name: str) -> tuple[int, int]:
+        match self.entries[name]:
+            case {"data_offsets": [int(begin), int(end)], "dtype": str(), "shape": list()} if 0 <= begin <= end:
+                return begin, end
+        raise self._file.damage("its entry in the header lacks a dtype, a shape or valid offsets", name)
+
+    def open_array(self, name: str) -> StoredArray:
+        file, entry, (begin, end) = self._file, self.entries[name], self._offsets(name)
+        if entry["dtype"] not in _CODES:
+            raise file.refusal(
+                f"CuPy cannot hold its dtype, {entry['dtype']:.20}. Convert the checkpoint to BF16 or F16; "
+                "--key or key= loads another member alone",
+                name,
+            )
+        layout = checked_layout(file, name, entry["shape"], _CODES[entry["dtype"]], False)
+        if layout.nbytes != end - begin:
+            raise file.damage(f"its shape claims {layout.nbytes:,} bytes, but it holds {end - begin:,}", name)
+        return StoredArray(file, name, layout, self._start + begin)
+
+
+def is_index(file: DataFile, start: bytes) -> bool:
+    return start.removeprefix(b"\xef\xbb\xbf").lstrip()[:1] == b"{" and b'"weight_map"' in file.read(0, 1 << 16)
+
+
+class Shards:
+    """Each shard is closed once its header is read, so that any number of them fit the descriptor limit."""
+
+    def __init__(self, index: DataFile) -> None:
+        self._index = index
+        self._archives: dict[str, Archive] = {}
+        entries = _read_json(index, 0, index.size).get("weight_map")
+        if not isinstance(entries, dict):
+            raise index.damage("its weight_map is not a JSON object")
+        self.entries: dict[str, Any] = entries
+
+    def open_array(self, name: str) -> StoredArray:
+        shard = self.entries[name]
+        if not isinstance(shard, str) or "\0" in shard or os.path.isabs(shard) or ".." in shard.split("/"):
+            raise self._index.damage(f"its shard, {shard!r:.100}, is not a file in the index's directory", name)
+        if shard not in self._archives:
+            file = DataFile(os.path.join(os.path.dirname(self._index.path), shard))
+            try:
+                if not is_tensor_file(file.read(0, 64)):
+                    raise file.refusal(f"{self._index.path} names it as a shard, but it is not a safetensors file")
+                self._archives[shard] = Archive(file)
+            finally:
+                file.close()
+        if name not in self._archives[shard].entries:
+            raise self._index.damage(f"it is not in its shard, {shard}", name)
+        return self._archives[shard].open_array(name)
+
+
+def header_for(layouts: Mapping[str, Layout]) -> tuple[bytes, list[str]]:
+    """Return the header, and the order in which the tensors must follow it: widest first, so that all are aligned."""
+    codes = {dtype: code for code, dtype in _CODES.items()}
+    header: dict[str, Any] = {METADATA: {"format": "pt"}} | dict.fromkeys(layouts)  # transformers wants a format.
+    order, position = sorted(layouts, key=lambda name: -layouts[name].dtype.itemsize), 0
+    for name in order:
+        shape, dtype, _ = layout = layouts[name]
+        if name == METADATA or dtype not in codes:
+            raise Error(f"{name} ({dtype}) has a name or dtype that safetensors does not allow. Save it as .npz.")
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [position, position + layout.nbytes]}
+        position += layout.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text = text.ljust(round_up(len(text), 8))
+    return len(text).to_bytes(8, "little") + text, order
