@@ -1,11 +1,13 @@
 """The exceptions, and the means to show them without gpuws's own frames."""
 
+import contextlib
 import difflib
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
-from types import TracebackType
+from traceback import walk_tb
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from ._process import once
@@ -65,10 +67,14 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def _is_own(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE_DIRECTORY)
+
+
 def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
     kept = []
     while traceback is not None:
-        if not traceback.tb_frame.f_code.co_filename.startswith(_PACKAGE_DIRECTORY):
+        if not _is_own(traceback.tb_frame):
             kept.append(traceback)
         traceback = traceback.tb_next
     for link in reversed(kept):
@@ -85,6 +91,11 @@ def hide_own_frames(error: BaseException) -> None:
         error.__context__, error.__suppress_context__ = None, True  # Its frames would keep arrays alive.
     users_frames = _users_frames(error.__traceback__)
     if users_frames is not None or isinstance(error, Error | KeyboardInterrupt):
+        # A frame that stays refers to its callers, whose variables would keep half-made arrays alive.
+        for frame, _ in walk_tb(error.__traceback__):
+            if _is_own(frame):
+                with contextlib.suppress(RuntimeError):  # It is still running.
+                    frame.clear()
         error.__traceback__ = users_frames
 
 
