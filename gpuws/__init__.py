@@ -11,18 +11,27 @@ from ._core.pinning import pin, pinned
 from ._core.workspace import GPUWorkspace
 from ._core.workspace import the_workspace as _the_workspace
 from ._errors import Error, OutOfMemory
+from ._native.adoption import adopt
+from ._native.channels import channel
+from ._native.handles import handle, resolve
+from ._native.libraries import library
 from ._notebook import kernel as _kernel
 
 __all__ = [
     "Error",
     "GPUWorkspace",
     "OutOfMemory",
+    "adopt",
+    "channel",
+    "handle",
+    "library",
     "load",
     "load_ipython_extension",
     "map_chunks",
     "panel",
     "pin",
     "pinned",
+    "resolve",
     "save",
     "to_device",
     "to_device_async",

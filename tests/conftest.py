@@ -26,29 +26,29 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "meter" in item.fixturenames:
             item.add_marker(pytest.mark.counts_memory)
-        if _counts_memory(item):
-            item.add_marker(pytest.mark.xdist_group("counts_memory"))
+        if _runs_alone(item):
+            item.add_marker(pytest.mark.xdist_group("alone"))
         if item.get_closest_marker("gpu") and BACKEND != "cuda":
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-    # The counting tests go first, while no worker is exiting and giving memory back.
-    items.sort(key=lambda item: not _counts_memory(item))
+    # These go first, while no worker is exiting and giving memory back.
+    items.sort(key=lambda item: not _runs_alone(item))
 
 
-def _counts_memory(item):
-    return item.get_closest_marker("counts_memory") is not None
+def _runs_alone(item):
+    return any(map(item.get_closest_marker, ("counts_memory", "occupies_card")))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """With `-n`, one worker runs all the tests that read the machine-wide count of memory, while the rest wait."""
+    """With `-n`, one worker runs all the tests that need the machine to themselves, while the rest wait."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         return (yield)
     if _HELD_LOCK.is_free:
-        _HELD_LOCK.take(alone=_counts_memory(item))
+        _HELD_LOCK.take(alone=_runs_alone(item))
     try:
         return (yield)
     finally:
-        if not (_counts_memory(item) and nextitem and _counts_memory(nextitem)):
+        if not (_runs_alone(item) and nextitem and _runs_alone(nextitem)):
             _HELD_LOCK.release()
 
 

@@ -9,6 +9,7 @@ import gpuws
 LAYERS = [
     {"__init__", "__main__"},
     {"_notebook"},
+    {"_native"},
     {"_core"},
     {"_transfer", "_keeper"},
     {"_memory"},
@@ -47,7 +48,7 @@ def test_each_dependency_stays_in_its_place():
     homes = {"IPython": "_notebook", "ipykernel": "_notebook", "anywidget": "_notebook", "cupy": "_memory"}
     homes |= {"cuda": "_memory", "torch": None, "jax": None, "numba": None, "pickle": None}
     strays = [(str(p), t[0]) for p in SOURCES for t in imports_of(p) if homes.get(t[0], part_of(p)) != part_of(p)]
-    assert strays == []
+    assert set(strays) == {(str(ROOT / "gpuws/_native/compiler.py"), "cuda")}  # NVRTC needs no device.
 
 
 def test_only_the_supported_names_are_public():

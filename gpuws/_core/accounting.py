@@ -14,6 +14,7 @@ from .holders import Ranges, find_holders
 from .snapshot import DeviceInfo, Part, VariableInfo
 from .storage import Storage
 
+_ADOPTED = "adopted array"
 _POOLED = ("CuPy array", "PyTorch tensor")
 
 
@@ -29,6 +30,7 @@ class OrdinaryArrays:
     def __init__(self, storage: Storage, smallest: int = 1) -> None:
         self._backend: Backend = storage.backend
         self._smallest = smallest
+        self._adopted = storage.adopted
         self._families: dict[int, tuple[type, foreign.Family | None]] = {}
         with storage.lock:
             self._workspace = Ranges((b.address, b.size, True) for b in storage.heap.blocks.values())
@@ -43,7 +45,9 @@ class OrdinaryArrays:
             return None
         if (allocation.device is None) != (self._backend.name == "host") or self._workspace.at(allocation.address):
             return None
-        return Sighting(allocation, allocation.device or 0, family.label)
+        return Sighting(
+            allocation, allocation.device or 0, _ADOPTED if allocation.address in self._adopted else family.label
+        )
 
 
 def _counted_once(sightings: Iterable[tuple[str, Sighting]]) -> Iterator[tuple[Sighting, list[str]]]:
@@ -84,6 +88,14 @@ def top_level_variables(storage: Storage) -> list[VariableInfo]:
     return [
         VariableInfo(", ".join(names), s.family, *_shape_and_dtype(variables[names[0]]), s.allocation.nbytes, s.device)
         for s, names in _counted_once(sightings)
+    ] + _nameless_adopted(storage, {sighting.allocation.address for _, sighting in sightings})
+
+
+def _nameless_adopted(storage: Storage, named: set[int]) -> list[VariableInfo]:
+    return [
+        VariableInfo(f"at {address:#x}", _ADOPTED, layout.shape, layout.dtype.name, layout.nbytes, device)
+        for address, device, layout, _ in list(storage.adopted.values())
+        if address not in named
     ]
 
 
@@ -97,7 +109,8 @@ def all_variables(storage: Storage) -> list[VariableInfo]:
         shown = [name for name in names if name.isidentifier()] or names
         key = ", ".join(shown), sighting.family, sighting.device
         totals[key] = totals.get(key, 0) + sighting.allocation.nbytes
-    return [VariableInfo(name, family, None, None, nbytes, device) for (name, family, device), nbytes in totals.items()]
+    listed = [VariableInfo(name, family, None, None, n, device) for (name, family, device), n in totals.items()]
+    return listed + _nameless_adopted(storage, {sighting.allocation.address for sighting, _ in found})
 
 
 def waiting_elsewhere(storage: Storage) -> dict[str, int]:

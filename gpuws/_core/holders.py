@@ -91,7 +91,11 @@ def find_holders(
     search = new_search(frontend, match)
     chains = search.run([Root(name, value) for name, value in variables.items()], budget)
     chains += search.run(_module_roots(variables, modules), budget)
-    chains += search.run(frontend.hidden_roots(), budget) if hidden else []
+    if hidden:
+        named = {identity(chain.array) for chain in chains}
+        native = lasting_state().get("native")
+        chains += search.run(frontend.hidden_roots(), budget)
+        chains += [c for c in search.run(native.roots() if native else [], budget) if identity(c.array) not in named]
     return list(dict.fromkeys((chain.found, _holder(chain, variables)) for chain in chains))
 
 
@@ -129,6 +133,8 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
             # Deleting from a list would shift the other holders' indices.
             release = f"{path} = None" if type(step.key) is int else f"del {path}"
         attributes_of = None
+    if foreign.is_handle(chain.array) and inside is None and root.release is None:
+        release = f"{path}.close()"
     if root.module and root.label not in variables:
         release = f"import {root.module}; {release}"
     return Holder(

@@ -60,6 +60,7 @@ class Overview:
                 parked_bytes=sum(block.size for block in storage.heap.blocks.values() if block.parked),
                 pending_bytes=sum(s.nbytes for s in storage.heap.pending if s.user and not s.block.parked),
                 pinned_bytes=storage.pinned.locks.nbytes,
+                adopted_bytes=sum(adopted.layout.nbytes for adopted in list(storage.adopted.values())),
                 capacity=storage.settings.capacity,
                 devices=devices,
                 variables=tuple(variables),

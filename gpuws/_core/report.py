@@ -71,6 +71,7 @@ def summary(snapshot: Snapshot) -> list[str]:
     totals += f", {format_size(snapshot.pending_bytes)} of it pending" if snapshot.pending_bytes else ""
     totals += f", {format_size(snapshot.parked_bytes)} parked" if snapshot.parked_bytes else ""
     totals += f", {format_size(snapshot.pinned_bytes)} of host memory pinned" if snapshot.pinned_bytes else ""
+    totals += f", {format_size(snapshot.adopted_bytes)} adopted" if snapshot.adopted_bytes else ""
     fault = [f"The CUDA context is ruined ({snapshot.fatal_error}). Restart the kernel."]
     devices = [device_line(device, snapshot.backend) for device in snapshot.devices]
     return [totals, *devices, *(fault if snapshot.fatal_error else [])]

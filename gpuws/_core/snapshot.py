@@ -73,6 +73,7 @@ class Snapshot:
     parked_bytes: int
     pending_bytes: int
     pinned_bytes: int  # Page-locked host memory: pinned arrays, pins, and the staging for transfers.
+    adopted_bytes: int  # What native code allocated and gpuws is to free. `variables` lists it.
     capacity: int | None
     devices: tuple[DeviceInfo, ...]
     variables: tuple[VariableInfo, ...]

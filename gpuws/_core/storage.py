@@ -12,11 +12,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 from .._errors import Error
 from .._memory import system
-from .._memory.backend import IDLE_GRACE_SECONDS, Array, Backend, Block, Owner
+from .._memory.backend import IDLE_GRACE_SECONDS, Array, Backend, Block, Layout, Owner
 from .._memory.heap import Heap
 from .._memory.idle import IdleWork
 from .._memory.selection import open_backend
@@ -34,6 +34,28 @@ _BATCH_SECONDS = 0.005
 _EXIT_SECONDS = 2.0
 
 
+class Adopted(NamedTuple):
+    """Memory that native code allocated, and that gpuws is to free."""
+
+    address: int
+    device: int
+    layout: Layout
+    give_back: Callable[[], None]
+
+
+class Guest(Protocol):
+    """What native code holds. The layer above sets it when first needed."""
+
+    def tend(self) -> None:
+        """Let go of what finished kernels were using. Never waits."""
+
+    def stop(self) -> None:
+        """End the kernels that would otherwise run for ever."""
+
+    def leave(self) -> None:
+        """Free everything, as no more of the user's code will run."""
+
+
 class Storage:
     def __init__(self, settings: WorkspaceSettings) -> None:
         self.settings = settings
@@ -44,6 +66,8 @@ class Storage:
         self.ledger = self.link.ledger
         self.idle = IdleWork(lambda: self.backend)
         self.pinned = PinnedMemory(lambda: self.backend, lambda: settings.pinned_limit, self.idle)
+        self.adopted: dict[int, Adopted] = {}  # By address.
+        self.guest: Guest | None = None
         self.started: Backend | None = None
         self._copier: Copier | None = None
         self.fallback_reason: str | None = None
@@ -112,6 +136,8 @@ class Storage:
 
     def settle(self) -> None:
         """Give back what can be given back now. Does not wait for device work."""
+        if self.guest is not None:
+            self.guest.tend()
         self.idle.run()
         while self.heap.has_dropped() or self.heap.pending or self.link.is_behind():
             with self.transaction():
@@ -235,6 +261,8 @@ class Storage:
                     self.started.enter_background_thread()
                     prepared = True
                 self.finish_chores()
+                if self.guest is not None:
+                    self.guest.tend()
                 if not self.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.
                     self.idle.run()
                 self.frontend.tick()
@@ -245,7 +273,7 @@ class Storage:
                 if not (self.started and self.started.fatal_error()):
                     self.say_once(f"housekeeping failed ({type(error).__name__}: {error}). Please report this.")
 
-    def leave(self) -> None:
+    def leave(self, is_last_chance: bool = False) -> None:
         """The process is ending on purpose. After a fatal CUDA error that still counts as a crash."""
         if self.lock.acquire(timeout=_EXIT_SECONDS):
             try:
@@ -253,11 +281,15 @@ class Storage:
                 self.link.end(deliberate=not (self.started and self.started.fatal_error()))
             finally:
                 self.lock.release()
+        if self.guest is not None:
+            self.guest.stop()
         if self._copier is not None:
             self._copier.close()
+        if self.guest is not None and (is_last_chance or not self.frontend.is_busy):
+            self.guest.leave()
 
     def _exit(self) -> None:
-        self.leave()
+        self.leave(is_last_chance=True)
         self.heap.closed = True  # From here on nothing is unmapped: the system takes it all back.
         self.wake()
         if self._thread is not None:
@@ -281,6 +313,7 @@ class Storage:
             self._chores.clear()
             self._copier = None  # Its threads are gone.
             self.idle.renew_lock()
+            self.adopted.clear()  # The parent frees it.
             for entry in [entry for entry in self.ledger.current.values() if entry.waiting]:
                 self.forget(entry)
         finally:

@@ -154,6 +154,10 @@ class Backend(ABC):
     @abstractmethod
     def state(self, device: int) -> DeviceState: ...
 
+    @abstractmethod
+    def device_holding(self, address: int, nbytes: int) -> int | None:
+        """The device on which all of a range lies, within one allocation as far as the system can tell."""
+
     def current_device(self) -> int:
         return 0
 

@@ -51,7 +51,7 @@ class Bus(ABC):
 
     @abstractmethod
     def new_queue(self) -> CopyQueue:
-        """On the current device. It lasts as long as the process."""
+        """On the current device."""
 
     @abstractmethod
     def stream_fence(self) -> Fence:

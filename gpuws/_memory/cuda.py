@@ -23,6 +23,7 @@ from .backend import Array, Backend, Block, DeviceState, Layout, Owner
 from .bus import Fence
 from .cuda_bus import CudaBus
 from .cuda_checksum import Checksummer
+from .cuda_code import CudaCode
 from .cuda_context import Context, check, is_capturing
 from .host import host_checksum
 from .pieces import piece_indices
@@ -62,6 +63,7 @@ class CudaBackend(Backend):
         self._opening = threading.RLock()
         self._forked = False
         self._fatal_error: str | None = None
+        self.code = CudaCode(self._context)
         self.bus = CudaBus(lambda: self._context(self.current_device()))
 
     def _context(self, device: int) -> Context:
@@ -180,6 +182,17 @@ class CudaBackend(Backend):
             free = nvml.free_bytes(pci_bus_id)
         busy = None if self._forked else nvml.utilisation(pci_bus_id)
         return DeviceState(self._names[device], total, free, busy)
+
+    def device_holding(self, address: int, nbytes: int) -> int | None:
+        attribute = cu.CUpointer_attribute
+        with self._context(self.current_device()):
+            status, kind = cu.cuPointerGetAttribute(attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+            if status != cu.CUresult.CUDA_SUCCESS or int(kind) != int(cu.CUmemorytype.CU_MEMORYTYPE_DEVICE):
+                return None
+            device = int(cupy.cuda.runtime.pointerGetAttributes(address).device)
+        with self._context(device):
+            status, start, size = cu.cuMemGetAddressRange(address)
+        return device if status == cu.CUresult.CUDA_SUCCESS and address + nbytes <= int(start) + size else None
 
     def _in_use(self, device: int) -> bool:
         return device in self._contexts or bool(cu.cuDevicePrimaryCtxGetState(device)[2])

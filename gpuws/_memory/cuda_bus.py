@@ -16,7 +16,6 @@ from .cuda_context import Context, check
 _runtime = cupy.cuda.runtime
 _ANY_DIRECTION = _runtime.memcpyDefault
 _INVALID_VALUE = 1
-_NON_BLOCKING = 1
 _REACHABLE_FROM_EVERY_DEVICE = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
 _Pointer = cu.CUpointer_attribute
 _REFUSALS = {
@@ -27,13 +26,13 @@ _REFUSALS = {
 
 class _StreamQueue:
     def __init__(self) -> None:
-        self._stream = _runtime.streamCreateWithFlags(_NON_BLOCKING)
+        self._stream = cupy.cuda.Stream(non_blocking=True)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        _runtime.memcpyAsync(target, source, nbytes, _ANY_DIRECTION, self._stream)
+        _runtime.memcpyAsync(target, source, nbytes, _ANY_DIRECTION, self._stream.ptr)
 
     def wait(self) -> None:
-        _runtime.streamSynchronize(self._stream)
+        _runtime.streamSynchronize(self._stream.ptr)
 
 
 class _StreamFence:
@@ -45,7 +44,7 @@ class _StreamFence:
         return bool(self._event.done)
 
 
-def allocation_around(address: int) -> tuple[int, int] | None:
+def _allocation_around(address: int) -> tuple[int, int] | None:
     """The start and size of the driver's allocation or registration in which an address lies."""
     status, start = cu.cuPointerGetAttribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
     if status != cu.CUresult.CUDA_SUCCESS:
@@ -117,5 +116,5 @@ class CudaBus(Bus):
 
     def is_locked(self, address: int, nbytes: int) -> bool:
         with self._context():
-            found = allocation_around(address)
+            found = _allocation_around(address)
         return found is not None and found[0] <= address and address + nbytes <= found[0] + found[1]

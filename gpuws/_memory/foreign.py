@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._process import once
 from .backend import Array
 from .dtypes import BFLOAT16
 
@@ -100,7 +101,11 @@ def _capsule_allocation(capsule: object) -> Allocation | None:
     return None
 
 
+# The base of gpuws's handles, which must be known by sight after a reload too.
+HandleBase: Any = once("HandleBase", lambda: type("HandleBase", (), {"_array": None}))
+
 _OPAQUE_HOLDERS = (
+    Family("handle", HandleBase, lambda handle: allocation_of(handle._array)),
     Family("DLPack capsule", type(datetime.datetime_CAPI), _capsule_allocation),
     Family("flat iterator", np.flatiter, lambda flat: _numpy_allocation(flat.base)),
 )
@@ -108,12 +113,18 @@ _OPAQUE_HOLDERS = (
 
 def holder_family_of(kind: type) -> Family | None:
     """Arrays, and the other objects that hold memory where the collector cannot see it."""
-    return family_of(kind) or next((family for family in _OPAQUE_HOLDERS if family.base is kind), None)
+    return family_of(kind) or next(
+        (family for family in _OPAQUE_HOLDERS if type.__subclasscheck__(family.base, kind)), None
+    )
 
 
 def allocation_of(value: object) -> Allocation | None:
     family = holder_family_of(type(value))
     return None if family is None else family.allocation(value)
+
+
+def is_handle(value: object) -> bool:
+    return type.__subclasscheck__(HandleBase, type(value))
 
 
 def has_graph(value: object) -> bool:

@@ -143,6 +143,9 @@ class HostBackend(Backend):
     def state(self, device: int) -> DeviceState:
         return DeviceState("host RAM", psutil.virtual_memory().total, system.available_ram(), None)
 
+    def device_holding(self, address: int, nbytes: int) -> int | None:
+        return 0 if system.access_to(address, nbytes) == "write" else None
+
     def leave_to_parent(self, blocks: list[Block]) -> None:
         for block in blocks:
             if block.address and block.handle is None:

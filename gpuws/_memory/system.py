@@ -110,6 +110,10 @@ def access_to(address: int, nbytes: int) -> Literal["none", "read", "write"]:
     return "none"
 
 
+def file_version(facts: os.stat_result) -> tuple[int, int, int]:
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns
+
+
 def descriptor_limit() -> int | None:
     if sys.platform == "win32":
         return None

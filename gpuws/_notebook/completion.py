@@ -23,6 +23,8 @@ def _is_at_path(words: list[str]) -> bool:
 def _choices(shell: Any, ws: GPUWorkspace, is_cell: bool, words: list[str]) -> list[str]:
     entries = list(ws._storage.ledger.entries())
     names = [entry.name for entry in entries if entry.fate is None]
+    if is_cell and words[:1] == ["kernel"]:
+        return []
     if is_cell:
         return [*DECLARATION_FLAGS, *names] if words else list(CELL_SUBCOMMANDS)
     if not words:

@@ -1,6 +1,7 @@
 """`%gpu` and `%%gpu`: parse the line, call the workspace, and say what happened."""
 
 import functools
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
@@ -18,7 +19,7 @@ from .._core.workspace import GPUWorkspace
 from .._errors import Error, hide_own_frames, suggestion
 from .._transfer import loading
 from .._units import format_list, format_size
-from . import callers, file_lines, parsing, tables
+from . import callers, file_lines, kernel_cells, parsing, tables
 from .file_lines import FileLine
 from .parsing import Flags
 
@@ -44,6 +45,7 @@ Declare arrays that survive re-runs, reloads and crashes. `xp` is CuPy, or NumPy
   %gpu park x ... | --all   move off the device, at the same address
   %gpu unpark x ... | --all move back
   %gpu trim                 give back every cache
+  %%gpu kernel [OPTIONS]    compile CUDA C++, and bind each __global__ function by name
   %gpu doctor               check the set-up
   %gpu help                 this text
 
@@ -70,7 +72,7 @@ SUBCOMMANDS = {
     "doctor": Usage(0, 0),
     "help": Usage(0, 0),
 }
-CELL_SUBCOMMANDS = ("build",)
+CELL_SUBCOMMANDS = ("build", "kernel")
 _MOST_LINES = 20
 
 
@@ -133,11 +135,16 @@ class GPUMagics:
         self._declare(recipe.from_assignment(rest), flags, quiet)
 
     def _cell(self, line: str, body: str) -> None:
+        if kernel := re.match(r"\s*kernel\b", line):
+            kernel_cells.run(self._shell.user_ns, line[kernel.end() :], body)
+            return
         line, quiet = parsing.strip_ending(line)
         command, _, rest = line.replace("\t", " ").partition(" ")
         if command not in CELL_SUBCOMMANDS:
             hint = suggestion(command, CELL_SUBCOMMANDS)
-            raise Error(f"Unknown cell subcommand {command or '(none)'}.{hint} Write: %%gpu build NAME ...")
+            raise Error(
+                f"Unknown cell subcommand {command or '(none)'}.{hint} Write %%gpu build NAME ... or %%gpu kernel"
+            )
         flags, names = parsing.parse_build_line(rest)
         self._declare(recipe.from_body(names, self._shell.transform_cell(body)), flags, quiet)
 

@@ -15,6 +15,7 @@ import numpy as np
 from .._errors import Error
 from .._memory import dtypes
 from .._memory.backend import Layout
+from .._memory.system import file_version
 from .._units import format_size
 from .ring import Bytes, Piece
 
@@ -23,10 +24,6 @@ _MOST_DIMENSIONS = 64
 
 class MissingFile(Error, FileNotFoundError):
     pass
-
-
-def _version(facts: os.stat_result) -> tuple[int, int, int]:
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns
 
 
 class DataFile:
@@ -47,7 +44,7 @@ class DataFile:
         except OSError as error:
             raise self.refusal(f"{error.strerror}. Check the path and its permissions") from None
         self.size = facts.st_size
-        self._version = _version(facts)
+        self._version = file_version(facts)
 
     def close(self) -> None:
         self.handle.close()
@@ -99,7 +96,7 @@ class DataFile:
     def require_unchanged(self) -> None:
         """Otherwise a declaration would record the new file beside the old data."""
         with contextlib.suppress(OSError):
-            if _version(os.stat(self._absolute)) == self._version:
+            if file_version(os.stat(self._absolute)) == self._version:
                 return
         raise self._changed()
 

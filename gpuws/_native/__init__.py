@@ -1,0 +1,1 @@
+"""Kernel cells, channels, handles and libraries: native code on live arrays."""

@@ -1,0 +1,106 @@
+"""A kernel cell's source, its builds, and their modules on each device."""
+
+import functools
+import os
+import re
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import xxhash
+
+from .._errors import Error
+from .._process import THREAD_PREFIX
+from . import compiler, signatures
+from .signatures import Signature
+
+if TYPE_CHECKING:
+    from .._memory.cuda_code import Function
+    from .launches import Launches
+
+LONGEST_SOURCE = 1 << 22
+
+_INCLUDE = re.compile(rb"""^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]""", re.MULTILINE)
+_TAKE_A_VALUE = {"-I": "-I", "--include-path": "-I", "-D": "-D", "-U": "-U"}
+_TAKE_A_VALUE |= {
+    name: f"{name}=" for name in ("-arch", "--gpu-architecture", "-std", "--std", "-include", "--pre-include")
+}
+_ARCHITECTURE = re.compile(r"(?:-arch|--gpu-architecture)=(?:sm|compute)_(.*)")
+_NOT_WITH_DEBUG = ("-lineinfo", "--generate-line-info", "-G", "--device-debug", "-dopt", "--dopt")
+
+
+class Source(NamedTuple):
+    """All that a build depends on, but the device."""
+
+    body: str
+    options: tuple[str, ...]
+    headers: str  # A digest of the user's own.
+
+
+def _joined(words: Sequence[str]) -> list[str]:
+    """Take options as nvcc does. NVRTC wants each in one word, and always optimises."""
+    options, remaining = [], iter(words)
+    for word in remaining:
+        option = _TAKE_A_VALUE[word] + next(remaining, "") if word in _TAKE_A_VALUE else word
+        option = option.replace("--include-path=", "-I", 1)
+        if not option.startswith("-"):
+            raise Error(f"{word} is not a compiler option. Each __global__ function is bound by its own name.")
+        if not re.fullmatch(r"-O[0-3]", option):
+            options.append(f"-I{os.path.abspath(os.path.expanduser(option[2:]))}" if option[:2] == "-I" else option)
+    return options
+
+
+def _digest_headers(text: bytes, directories: list[str], digest: xxhash.xxh3_64, seen: set[Path]) -> None:
+    for name in _INCLUDE.findall(text):
+        for path in (Path(directory, os.fsdecode(name)).resolve() for directory in directories):
+            if path not in seen and os.path.isfile(path) and os.access(path, os.R_OK):
+                seen.add(path)
+                digest.update(header := path.read_bytes())
+                _digest_headers(header, list(dict.fromkeys([str(path.parent), *directories])), digest, seen)
+
+
+def source_of(body: str, words: Sequence[str]) -> Source:
+    if len(body) > LONGEST_SOURCE or "\0" in body:
+        raise Error(f"A kernel cell is text of at most {LONGEST_SOURCE:,} characters. Move the rest to a header.")
+    options, digest = [*_joined(words), f"-I{os.getcwd()}"], xxhash.xxh3_64()
+    forced = [option.partition("=")[2] for option in options if option.startswith(("-include=", "--pre-include="))]
+    text = "\n".join([body, *(f'#include "{name}"' for name in forced)]).encode(errors="replace")
+    _digest_headers(text, [option[2:] for option in options if option[:2] == "-I"], digest, set())
+    return Source(body, tuple(options), digest.hexdigest())
+
+
+class Build:
+    """The kernels of a source, or with an `instance` that one template's, for one architecture."""
+
+    def __init__(self, source: Source, architecture: int | None, instance: str | None) -> None:
+        known = compiler.architectures()
+        nearest = max((a for a in known if a <= (architecture or 80)), default=known[0])
+        # For a card newer than the compiler, the driver compiles PTX.
+        own = f"-arch={'sm' if architecture in (None, nearest) else 'compute'}_{nearest}"
+        target = next(filter(_ARCHITECTURE.fullmatch, source.options), own)
+        options = [option for option in source.options if option != target]
+        for_debug = [option for option in options if not option.startswith(_NOT_WITH_DEBUG)]
+        for_debug += ["-G", target.replace("compute_", "sm_")]
+        with ThreadPoolExecutor(1, f"{THREAD_PREFIX}compiler") as helper:
+            debug = helper.submit(compiler.compile_cell, source.body, for_debug, instance)
+            self._compiled = compiler.compile_cell(source.body, [*options, target], instance)
+        found, self.prints = signatures.read(debug.result().image)
+        self.signatures: list[Signature] = [s for s in found if self._compiled.symbol in (None, s.symbol)]
+        self.warnings = self._compiled.warnings
+        self.is_new = True
+        self._functions: dict[int, dict[str, Function]] = {}
+
+    def functions(self, launches: "Launches", device: int) -> "dict[str, Function]":
+        """By symbol. The module is unloaded once nothing can launch it and the device is idle."""
+        if device not in self._functions:
+            code = launches.code
+            launches.prepare_to_load(device)
+            module = code.load(self._compiled.image, device)
+            weakref.finalize(self, launches.storage.idle.add, lambda: code.unload(module, device)).atexit = False
+            self._functions[device] = {s.symbol: code.function(module, s.symbol, device) for s in self.signatures}
+        return self._functions[device]
+
+
+build = functools.lru_cache(maxsize=32)(Build)

@@ -1,0 +1,23 @@
+"""`%%gpu kernel`: compile the cell, and bind its kernels."""
+
+from typing import Any
+
+from .._errors import Error
+from .._native import kernels, programs
+from .._native.state import native
+from . import callers, words
+
+
+def run(namespace: dict[str, Any], line: str, body: str) -> None:
+    if callers.is_inside_function(namespace):
+        raise Error("%%gpu kernel cannot bind a name inside a function. Give it a cell of its own.")
+    given, quiet = words.split(line)
+    source, launches = programs.source_of(body, [word.expanded(namespace) for word in given]), native().launches
+    build = kernels.build_for(launches, source)
+    bound = kernels.kernels_of(launches, source, build)
+    namespace.update(bound)
+    status, build.is_new = "compiled" if build.is_new else "unchanged", False
+    if build.warnings and status == "compiled":
+        print(build.warnings)
+    if not quiet:
+        print("\n".join(f"{text}  {status}" for kernel in bound.values() for text in repr(kernel).splitlines()))
