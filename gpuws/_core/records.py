@@ -3,10 +3,9 @@
 import json
 from collections.abc import Mapping
 
-import numpy as np
-
 from .._keeper.protocol import Message
 from .._memory.backend import Block, Layout
+from .._memory.dtypes import as_dtype
 from .._memory.heap import Span
 from .ledger import Entry, Member
 from .signature import Fingerprint, Signature
@@ -60,7 +59,7 @@ def to_record(entry: Entry) -> Message:
 
 
 def _member_from(facts: Message, blocks: Mapping[str, Block]) -> Member:
-    layout = Layout(tuple(facts["shape"]), np.dtype(facts["dtype"]), facts["order"])
+    layout = Layout(tuple(facts["shape"]), as_dtype(facts["dtype"]), facts["order"])
     span = Span(blocks[facts["block"]], facts["offset"], layout.nbytes)
     if layout.dtype.hasobject or not 0 <= span.offset <= span.offset + span.nbytes <= span.block.size:
         raise ValueError("the array does not fit its block")

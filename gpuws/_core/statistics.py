@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import Error
 from .._memory.backend import Array
-from .._memory.dtypes import BFLOAT16
+from .._memory.dtypes import is_bfloat16
 from .._memory.pieces import piece_indices
 
 _BINS = 32
@@ -42,7 +42,7 @@ class Statistics:
 
 def summarise(array: Array, xp: Any) -> Statistics:
     """Call with the array's device current and idle."""
-    if array.dtype.kind not in "biufc" and array.dtype != BFLOAT16:
+    if array.dtype.kind not in "biufc" and not is_bfloat16(array.dtype):
         raise Error(f"There are no statistics for the dtype {array.dtype}.")
     array = array.reshape(1) if array.ndim == 0 else array
     with _own_pool(xp), np.errstate(all="ignore"):
@@ -97,7 +97,7 @@ def _pieces(array: Array) -> Iterator[Array]:
 
 def _as_floats(piece: Array, xp: Any) -> Array:
     """A float64 copy, which the caller may overwrite."""
-    if piece.dtype == BFLOAT16:  # It is the upper half of a float32.
+    if is_bfloat16(piece.dtype):  # It is the upper half of a float32.
         piece = (piece.view(np.uint16).astype(np.uint32) << np.uint32(16)).view(np.float32)
     elif piece.dtype.kind == "c":
         piece = xp.abs(piece)

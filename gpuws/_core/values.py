@@ -50,7 +50,7 @@ def requested_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:
     if any(length < 0 for length in lengths):
         raise Error(f"{shape!r:.60} is not a shape. Give whole numbers that are not negative, such as (1024, 3).")
     try:
-        checked = np.dtype(dtype)
+        checked = dtypes.as_dtype(dtype)
     except (TypeError, ValueError):
         raise Error(f"{dtype!r:.60} is not a dtype. Give one such as 'float32'.") from None
     if dtypes.remedy_for(checked) or not checked.isnative:

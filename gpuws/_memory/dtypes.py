@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 _WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
 _REMEDIES = {
@@ -17,8 +14,22 @@ _REMEDIES = {
 }
 
 
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def as_dtype(given: Any) -> np.dtype[Any]:
+    """Like `np.dtype`, but it knows "bfloat16"."""
+    if isinstance(given, str) and given == "bfloat16":
+        import ml_dtypes  # It takes over a second to import.
+
+        given = ml_dtypes.bfloat16
+    dtype: np.dtype[Any] = np.dtype(given)
+    return dtype
+
+
 def remedy_for(dtype: np.dtype[Any]) -> str | None:
     """What to do with data of a dtype that a GPU cannot hold. None if it can."""
-    if (dtype.isbuiltin != 2 and dtype.itemsize <= _WIDEST.get(dtype.kind, -1)) or dtype == BFLOAT16:
+    if (dtype.isbuiltin != 2 and dtype.itemsize <= _WIDEST.get(dtype.kind, -1)) or is_bfloat16(dtype):
         return None
     return _REMEDIES.get(dtype.kind, "Convert it with .astype('float32') or another numeric dtype.")

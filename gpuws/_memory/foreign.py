@@ -10,7 +10,7 @@ import numpy as np
 
 from .._process import once
 from .backend import Array
-from .dtypes import BFLOAT16
+from .dtypes import as_dtype
 
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned host memory.
 _DLPACK_DATA_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # A consumed capsule has another name.
@@ -140,7 +140,7 @@ def _from_torch(tensor: Any, cupy: Any) -> Array:
     torch = sys.modules["torch"]
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:
-        return _from_torch(tensor.view(torch.int16), cupy).view(BFLOAT16)
+        return _from_torch(tensor.view(torch.int16), cupy).view(as_dtype("bfloat16"))
     return cupy.from_dlpack(tensor) if tensor.is_cuda and cupy else tensor.cpu().numpy()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from .._errors import Error, public
 from .._memory import foreign
 from .._memory.backend import Array
-from .._memory.dtypes import BFLOAT16
+from .._memory.dtypes import is_bfloat16
 from .state import native
 
 _DLPACK_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
@@ -63,7 +63,7 @@ def pointer_to(view: Array) -> Any:
 
 def _described(view: Array) -> DLTensor:
     dtype, lengths = view.dtype, ctypes.c_int64 * view.ndim
-    code = _DLPACK_BFLOAT if dtype == BFLOAT16 else _DLPACK_CODES.get(dtype.kind)
+    code = _DLPACK_BFLOAT if is_bfloat16(dtype) else _DLPACK_CODES.get(dtype.kind)
     if code is None or not dtype.isnative or any(stride % dtype.itemsize for stride in view.strides):
         raise Error(f"DLPack cannot describe this array of {dtype}. Use a numeric copy in native byte order.")
     place = (_DLPACK_CPU, 0) if isinstance(view, np.ndarray) else (_DLPACK_CUDA, view.data.device_id)

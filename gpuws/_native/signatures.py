@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._memory.dtypes import BFLOAT16
+from .._memory.dtypes import as_dtype
 
 _IS_KERNEL = 0x10  # In a symbol's st_other.
 _ST_OTHER = 5
 _KINDS = {2: "b", 4: "f", 5: "i", 6: "i", 7: "u", 8: "u", 16: "u"}  # By DW_AT_encoding.
 _RECORDS = ("structure_type", "class_type", "union_type")
 _POINTERS = ("pointer_type", "reference_type", "rvalue_reference_type")
-_HALVES = {"__half": np.dtype("f2"), "float16": np.dtype("f2"), "__nv_bfloat16": BFLOAT16}
+_HALVES = {"__half": "float16", "float16": "float16", "__nv_bfloat16": "bfloat16"}
 _VECTORS = (
     "char",
     "uchar",
@@ -107,7 +107,7 @@ def _leads_to_record(entry: Any) -> bool:
 
 def _record(entry: Any, name: str, size: int) -> CType:
     if name in _HALVES:
-        return CType("number", name, size, _HALVES[name], alignment=size)
+        return CType("number", name, size, as_dtype(_HALVES[name]), alignment=size)
     parts = [c for c in entry.iter_children() if _tag(c) in ("member", "inheritance") and not _value(c, "declaration")]
     first = _value(parts[0], "name") if parts else None
     if first == "gpuws_host":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import Error
-from .._memory.dtypes import BFLOAT16
+from .._memory.dtypes import as_dtype
 
 _NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
@@ -20,13 +20,11 @@ _LANDMARK = re.compile(
     re.VERBOSE,
 )
 _TOP_LEVEL_COMMA = re.compile(r",(?![^<]*>)")
-_C_NAMES = {np.dtype(code): name for code, name in (("?", "bool"), ("f2", "__half"), ("f4", "float"), ("f8", "double"))}
-_C_NAMES |= {BFLOAT16: "__nv_bfloat16", np.dtype("c8"): "complex<float>", np.dtype("c16"): "complex<double>"}
-for _size, _name in ((1, "char"), (2, "short"), (4, "int"), (8, "long long")):
-    _C_NAMES |= {
-        np.dtype(f"i{_size}"): f"signed {_name}" if _size == 1 else _name,
-        np.dtype(f"u{_size}"): f"unsigned {_name}",
-    }
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_C_NAMES = {f"int{bits}": name for bits, name in _INTEGERS.items()} | {"int8": "signed char", "bool": "bool"}
+_C_NAMES |= {f"uint{bits}": f"unsigned {name}" for bits, name in _INTEGERS.items()}
+_C_NAMES |= {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float", "float64": "double"}
+_C_NAMES |= {"complex64": "complex<float>", "complex128": "complex<double>"}
 
 
 class Template(NamedTuple):
@@ -46,9 +44,9 @@ class Template(NamedTuple):
             holds_it = re.compile(rf"(?:const )?{declared[1]}(?: const)? ?\*[^*]*") if declared else None
             pairs = zip(self.parameters, dtypes, strict=False)
             dtype = next((d for p, d in pairs if d is not None and holds_it and holds_it.fullmatch(p)), None)
-            if dtype is None or dtype not in _C_NAMES:
+            if dtype is None or dtype.name not in _C_NAMES:
                 return ", ".join(found) if "=" in text else None
-            found.append(_C_NAMES[dtype])
+            found.append(_C_NAMES[dtype.name])
         return ", ".join(found)
 
 
@@ -80,6 +78,6 @@ def argument_text(argument: Any) -> str:
     if isinstance(argument, int | np.integer | np.bool_):
         return str(argument).lower()
     try:
-        return _C_NAMES[np.dtype(argument)]
+        return _C_NAMES[as_dtype(argument).name]
     except (KeyError, TypeError):
         raise Error(f"{argument!r:.60} is not a template argument. Give C++ text, a dtype or a whole number.") from None

@@ -1,6 +1,7 @@
-"""The .npy format. NumPy reads and writes the headers."""
+"""The .npy format. NumPy writes the headers, and reads all but the usual ones."""
 
 import io
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,17 @@ from .stored import DataFile, StoredArray, checked_layout
 
 MAGIC = npy_format.MAGIC_PREFIX
 LONGEST_HEADER = 10_000  # NumPy's own limit: it parses the header as Python.
+# What np.save writes for numbers. NumPy's reader takes longer over it than a small array takes to load.
+_USUAL = re.compile(
+    rb"\{'descr': '([<>|][biufc]\d+)', 'fortran_order': (True|False), "
+    rb"'shape': \((|[1-9]\d*,|[1-9]\d*(?:, [1-9]\d*)+)\), \} *\n"
+)
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}
 
 
 def _parse(text: bytes, is_version_1: bool) -> tuple[Any, bool, np.dtype[Any]]:
+    if usual := _USUAL.fullmatch(text, 2 if is_version_1 else 4):
+        return tuple(map(int, usual[3].replace(b",", b" ").split())), usual[2] == b"True", np.dtype(usual[1].decode())
     # Version 3 differs from 2 only in how it encodes the names of fields, which a GPU cannot hold anyway.
     read = npy_format.read_array_header_1_0 if is_version_1 else npy_format.read_array_header_2_0
     if b"L" not in text:

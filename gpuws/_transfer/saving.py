@@ -15,7 +15,7 @@ import numpy as np
 
 from .._errors import Error
 from .._memory.backend import Array, Layout, layout_of
-from .._memory.dtypes import BFLOAT16
+from .._memory.dtypes import is_bfloat16
 from .._memory.pieces import piece_indices
 from .._progress import Progress
 from .._units import MiB, format_size
@@ -106,7 +106,7 @@ class Saver:
 
     def _write_numpy(self, is_archive: bool, compress: bool) -> None:
         for name, array in self._arrays.items():
-            if array.dtype == BFLOAT16:
+            if is_bfloat16(array.dtype):
                 raise Error(f"{name} is bfloat16, which NumPy's formats cannot record. Save it as .safetensors.")
         with _replacing(self._path) as file:
             if not is_archive:

@@ -9,19 +9,17 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from .._errors import Error
 from .._memory.backend import Layout
-from .._memory.dtypes import BFLOAT16
+from .._memory.dtypes import as_dtype
 from .._units import round_up
 from .stored import DataFile, StoredArray, checked_layout
 
 LONGEST_HEADER = 100_000_000  # The library's own limit.
 METADATA = "__metadata__"
 
-_CODES = {f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iuf" for size in (2, 4, 8)}
-_CODES |= {"BOOL": np.dtype("?"), "I8": np.dtype("i1"), "U8": np.dtype("u1"), "BF16": BFLOAT16, "C64": np.dtype("c8")}
+_CODES = {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (16, 32, 64)}
+_CODES |= {"BOOL": "bool", "I8": "int8", "U8": "uint8", "BF16": "bfloat16", "C64": "complex64"}
 
 
 def is_tensor_file(start: bytes) -> bool:
@@ -73,7 +71,7 @@ class Archive:
                 "--key or key= loads another member alone",
                 name,
             )
-        layout = checked_layout(file, name, entry["shape"], _CODES[entry["dtype"]], False)
+        layout = checked_layout(file, name, entry["shape"], as_dtype(_CODES[entry["dtype"]]), False)
         if layout.nbytes != end - begin:
             raise file.damage(f"its shape claims {layout.nbytes:,} bytes, but it holds {end - begin:,}", name)
         return StoredArray(file, name, layout, self._start + begin)
@@ -118,9 +116,13 @@ def header_for(layouts: Mapping[str, Layout]) -> tuple[bytes, list[str]]:
     order, position = sorted(layouts, key=lambda name: -layouts[name].dtype.itemsize), 0
     for name in order:
         shape, dtype, _ = layout = layouts[name]
-        if name == METADATA or dtype not in codes:
+        if name == METADATA or dtype.name not in codes:
             raise Error(f"{name} ({dtype}) has a name or dtype that safetensors does not allow. Save it as .npz.")
-        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [position, position + layout.nbytes]}
+        header[name] = {
+            "dtype": codes[dtype.name],
+            "shape": shape,
+            "data_offsets": [position, position + layout.nbytes],
+        }
         position += layout.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text = text.ljust(round_up(len(text), 8))

@@ -34,4 +34,5 @@ def ms(seconds):
 
 
 def size(nbytes):
-    return f"{nbytes / GiB:.3g} GiB" if nbytes >= GiB else f"{nbytes / 2**20:.3g} MiB"
+    unit, name = (GiB, "GiB") if nbytes >= GiB else (1 << 20, "MiB") if nbytes >= 1 << 19 else (1 << 10, "KiB")
+    return f"{nbytes / unit:.3g} {name}"
