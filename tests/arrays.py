@@ -5,7 +5,14 @@ import math
 import ml_dtypes
 import numpy as np
 
+from gpuws._transfer import mover
+
 DTYPES = ["bool", "i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
+
+
+def always_ring_above(monkeypatch, nbytes):
+    for is_upload in (True, False):
+        monkeypatch.setitem(mover.LARGEST_DIRECT, is_upload, nbytes)
 
 
 def on_host(array):

@@ -11,12 +11,11 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from arrays import DTYPES, native, noise, random_array, same
+from arrays import DTYPES, always_ring_above, native, noise, random_array, same
 from harness import MiB, require
 from numpy.lib import format as npy_format
 
 import gpuws
-from gpuws._transfer import mover
 
 NUMPY_DTYPES = [dtype for dtype in DTYPES if dtype is not ml_dtypes.bfloat16]
 TENSOR_DTYPES = [dtype for dtype in DTYPES if dtype != "c16"]
@@ -38,9 +37,9 @@ def read_with_safetensors(path):
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-@pytest.fixture(params=[mover.LARGEST_DIRECT, 16], ids=["direct", "ring"])
+@pytest.fixture(params=[MiB, 16], ids=["direct", "ring"])
 def chance(request, monkeypatch):
-    monkeypatch.setattr(mover, "LARGEST_DIRECT", request.param)
+    always_ring_above(monkeypatch, request.param)
     return random.Random(request.param)
 
 

@@ -196,7 +196,7 @@ def test_a_kernels_own_time_out_and_its_end_are_noticed(found):
 
 @on_a_gpu
 def test_the_workspace_works_beside_a_running_kernel(k):
-    k.run(f"%%gpu kernel{SOURCE}", "link = gpuws.channel(8, 'i8'); launch = echo(link, 20, grid=1, block=1)")
+    k.run(f"%%gpu kernel{SOURCE}", "link = gpuws.channel(8, 'i8'); launch = echo(link, 8, grid=1, block=1)")
     k.run("%gpu a = np.ones(9 << 20)", "b = gpuws.to_host(a); c = gpuws.pinned(9 << 20)", "del a, c", "%gpu ls")
     k.run("other = gpuws.channel(8, 'i8'); second = echo(other, 20, grid=1, block=1); other.send([2] * 8)")
     k.run("link.send([1] * 8)")

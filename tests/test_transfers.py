@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from arrays import noise, on_host, random_array, random_view, same
+from arrays import always_ring_above, noise, on_host, random_array, random_view, same
 from harness import MiB, eventually, pinned_bytes, require
 
 import gpuws
@@ -20,13 +20,14 @@ from gpuws._transfer import mover
 
 @pytest.fixture(autouse=True)
 def staged(ws, monkeypatch):
-    """The host backend has no need of staging, but it can run the same code."""
+    """The host backend has no need of staging, but it can run the same code. So can arrays that are quick to make."""
+    always_ring_above(monkeypatch, 2 * MiB)
     monkeypatch.setattr(ws._storage.backend.bus, "needs_staging", True)
 
 
-@pytest.mark.parametrize("largest_direct", [mover.LARGEST_DIRECT, 16], ids=["direct", "ring"])
+@pytest.mark.parametrize("largest_direct", [MiB, 16], ids=["direct", "ring"])
 def test_any_dtype_strides_and_byte_order_go_up_and_down_exactly(xp, monkeypatch, largest_direct):
-    monkeypatch.setattr(mover, "LARGEST_DIRECT", largest_direct)
+    always_ring_above(monkeypatch, largest_direct)
     chance = random.Random(0)
     for _ in range(300):
         source = random_array(chance)

@@ -23,8 +23,12 @@ def _is_contiguous(array: Array) -> bool:
     return bool(array.flags.c_contiguous or array.flags.f_contiguous) and array.dtype.isnative
 
 
-def _is_small_and_plain(array: Array) -> bool:
-    return 0 < array.nbytes <= LARGEST_DIRECT and array.dtype in _PLAIN_DTYPES and bool(array.flags.c_contiguous)
+def _is_small_and_plain(array: Array, is_upload: bool) -> bool:
+    return (
+        0 < array.nbytes <= LARGEST_DIRECT[is_upload]
+        and array.dtype in _PLAIN_DTYPES
+        and bool(array.flags.c_contiguous)
+    )
 
 
 def new_on_host(layout: Layout) -> HostArray:
@@ -51,14 +55,14 @@ class Copier:
 
     def small_to_device(self, source: object) -> Array | None:
         """The common case, with none of the general one's microseconds. None if it does not apply."""
-        if type(source) is not np.ndarray or not _is_small_and_plain(source):
+        if type(source) is not np.ndarray or not _is_small_and_plain(source, True):
             return None
         target, bus = self.backend.xp.ndarray(source.shape, source.dtype), self.backend.bus
         return target if bus.copy_now(bus.address_of(target), host_address(source), source.nbytes) else None
 
     def small_to_host(self, source: Array) -> HostArray | None:
         backend, bus = self.backend, self.backend.bus
-        if type(source) is not backend.xp.ndarray or not _is_small_and_plain(source):
+        if type(source) is not backend.xp.ndarray or not _is_small_and_plain(source, False):
             return None
         if len(backend.cards) > 1 and bus.device_of(source) != backend.current_device():
             return None

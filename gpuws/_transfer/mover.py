@@ -19,7 +19,9 @@ from .stored import StoredArray
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
-LARGEST_DIRECT = 2 * MiB  # Below this, waking the ring's threads costs more than it gains.
+# For uploads and for downloads. Up to here, waking a ring's threads costs more than it gains.
+LARGEST_DIRECT = {True: 8 * MiB, False: 31 * MiB}
+_UNSTAGED_PIECE = 2 * MiB  # It stays in the cache between the read and the copy.
 _PINNED_STEP = 256 * MiB  # Ctrl-C is heard between steps.
 
 
@@ -79,13 +81,13 @@ class Mover:
 
     def _move(self, pairs: Sequence[Pair], is_upload: bool, label: str | None, share: int) -> None:
         pairs = [pair for pair in pairs if pair.on_device.size]
-        is_small = sum(pair.on_device.nbytes for pair in pairs) <= LARGEST_DIRECT
+        is_small = sum(pair.on_device.nbytes for pair in pairs) <= LARGEST_DIRECT[is_upload]
         rest = [pair for pair in pairs if not self._move_directly(pair, is_upload, is_small)]
         if not rest:
             return
         plan: Plan = functools.partial(self._runs, rest, _fill if is_upload else _drain)
         if is_small:
-            for run in plan(LARGEST_DIRECT):
+            for run in plan(_UNSTAGED_PIECE):
                 for piece in run:
                     self._move_unstaged(piece, is_upload)
             return

@@ -15,7 +15,7 @@ from .._errors import OutOfMemory
 from .._memory import system
 from .._memory.backend import Backend, bytes_at
 from .._memory.bus import CopyQueue, host_address
-from .._units import KiB, MiB
+from .._units import KiB, MiB, round_up
 from .crew import Crew
 from .pinned import PinnedMemory
 
@@ -34,13 +34,14 @@ Plan: TypeAlias = Callable[[int], Iterator[Iterable[Piece]]]
 
 class Tuning(NamedTuple):
     threads: int
-    largest_piece: int
-    smallest_piece: int = 512 * KiB
-    slots_per_thread: int = 2
+    staging_bytes: int
+    slots_per_thread: int
 
 
-UPLOAD = Tuning(12, 4 * MiB)
-DOWNLOAD = Tuning(14, 4 * MiB)
+TUNING = Tuning(15, 120 * MiB, 1)
+# Passing the GIL and the driver's lock round costs over 100 us a piece, however many threads there are.
+_SMALLEST_PIECE = 2 * MiB
+_LARGEST_PIECE = 16 * MiB
 _PIECE_UNIT = 64 * KiB
 
 
@@ -54,7 +55,7 @@ class Ring:
     """One direction. Transfers take turns on it."""
 
     def __init__(self, backend: Backend, pinned: PinnedMemory, is_upload: bool) -> None:
-        self.tuning = UPLOAD if is_upload else DOWNLOAD
+        self.tuning = TUNING
         self._bus = backend.bus
         self._pinned = pinned
         self._is_upload = is_upload
@@ -69,9 +70,9 @@ class Ring:
     def run(self, plan: Plan, total: int, device: int, watch: Callable[[int], None], share: int = 1) -> None:
         """Move `total` bytes on 1/`share` of the cores. `watch(bytes moved)` may raise to stop it."""
         tuning = self.tuning
-        threads = max(min(tuning.threads, system.cores() // share, total // tuning.smallest_piece), 1)
+        threads = max(min(tuning.threads, system.cores() // share, total // _SMALLEST_PIECE), 1)
         slots = threads * tuning.slots_per_thread
-        size = min(max(total // (2 * slots), tuning.smallest_piece), tuning.largest_piece)
+        size = min(round_up(-(-total // slots), _PIECE_UNIT), tuning.staging_bytes // slots, _LARGEST_PIECE)
         with self._turn:
             staging = self._stage(slots * size, slots * _PIECE_UNIT) if self._bus.needs_staging else None
             size = (size if staging is None else min(size, staging.size // slots)) // _PIECE_UNIT * _PIECE_UNIT
@@ -102,17 +103,13 @@ class Ring:
     def _stage(self, wanted: int, least: int) -> Bytes:
         """As much pinned memory as there is room for, up to `wanted`; failing that, pageable memory."""
         staging = self._staging
-        size = max(wanted, min(2 * wanted, self._most_staging()))  # Few transfers should have to pin more.
+        size = min(2 * wanted, self.tuning.staging_bytes)  # Few transfers should have to pin more.
         while (staging is None or staging.size < min(size, wanted)) and size >= least:
             try:
                 staging = self._staging = self._pinned.allocate(size, insist=False)
             except OutOfMemory:
                 size //= 2
         return np.empty(wanted, np.uint8) if staging is None or staging.size < least else staging
-
-    def _most_staging(self) -> int:
-        tuning = self.tuning
-        return min(tuning.threads, system.cores()) * tuning.slots_per_thread * tuning.largest_piece
 
     def _slots(self, memory: Bytes, device: int, number: int) -> list[_Slot]:
         self._bus.work_aside(device)
