@@ -215,6 +215,7 @@ from cells import kernels
 from test_running_kernels import SOURCE
 found, link, large = kernels(SOURCE), gpuws.channel(8, "i8"), gpuws.channel(99_999, "u1")
 turns, buffer = gpuws.to_device(np.zeros(1, "i4")), gpuws.to_device(np.zeros(99_999, "u1"))
+turns += 1  # At exit CuPy unloads this kernel, which waits for any other.
 found.count_blocks(3, grid=3, block=32).wait(20)
 launch = found.add_one(large, buffer, grid=1, block=64)
 large.send(np.ones(99_999, "u1")); assert large.receive(20).min() == 2; large.close(); launch.wait(20)
@@ -236,6 +237,8 @@ def test_compute_sanitizer_finds_nothing(lab):
     # CuPy and gpuws both ask the driver things that it answers with an error code.
     command = [sanitizer, "--error-exitcode=9", "--report-api-errors=no", sys.executable, "-c", WAITING_AT_EXIT]
     finished = subprocess.run(command, env=lab.env, capture_output=True, text=True, timeout=120)
+    if "Device not supported" in finished.stdout:
+        pytest.skip("compute-sanitizer does not support this device or sandbox")
     assert finished.returncode == 0 and "3\n" in finished.stdout and "0 errors" in finished.stdout, finished
 
 

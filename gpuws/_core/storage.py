@@ -91,6 +91,9 @@ class Storage:
                 if self.started is None:
                     backend, self.fallback_reason = open_backend(self.settings.backend, self.settings.shareable)
                     self.started = backend
+                    # Ahead of CuPy's own exit handlers, which wait for running kernels and repeat a fatal error.
+                    atexit.unregister(self._exit)
+                    atexit.register(self._exit)
                     if self.fallback_reason:
                         self.say_once(f"using host memory and NumPy, as {self.fallback_reason}.")
         return self.started

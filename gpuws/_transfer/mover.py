@@ -14,13 +14,13 @@ from .._memory.pieces import piece_indices
 from .._progress import Progress
 from .._units import MiB
 from .pinned import PinnedMemory
-from .ring import Bytes, Piece, Plan, Ring
+from .ring import Bytes, Piece, Plan, Ring, move_through
 from .stored import StoredArray
 
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
 # For uploads and for downloads. Up to here, waking a ring's threads costs more than it gains.
-LARGEST_DIRECT = {True: 8 * MiB, False: 31 * MiB}
+LARGEST_DIRECT = {True: 16 * MiB, False: 31 * MiB}
 _UNSTAGED_PIECE = 2 * MiB  # It stays in the cache between the read and the copy.
 _PINNED_STEP = 256 * MiB  # Ctrl-C is heard between steps.
 
@@ -89,7 +89,7 @@ class Mover:
         if is_small:
             for run in plan(_UNSTAGED_PIECE):
                 for piece in run:
-                    self._move_unstaged(piece, is_upload)
+                    move_through(self._bus, np.empty(piece.nbytes, np.uint8), piece, is_upload)
             return
         total, device = sum(pair.on_device.nbytes for pair in rest), self._bus.device_of(rest[0].on_device)
         self.wait_for(self._bus.stream_fence().passed)
@@ -124,16 +124,6 @@ class Mover:
             if not self._bus.copy_now(target + start, source + start, min(nbytes - start, _PINNED_STEP)):
                 return False
         return True
-
-    def _move_unstaged(self, piece: Piece, is_upload: bool) -> None:
-        memory = np.empty(piece.nbytes, np.uint8)
-        if is_upload:
-            piece.move(memory)
-        ends = piece.address, host_address(memory)
-        if not self._bus.copy_now(*(ends if is_upload else ends[::-1]), piece.nbytes):
-            raise Error("The CUDA driver refused the copy. Check that the array's memory has not been freed.")
-        if not is_upload:
-            piece.move(memory)
 
     def _runs(self, pairs: list[Pair], move: Callable[..., None], most: int) -> Iterator[Iterable[Piece]]:
         for on_device, on_host in pairs:
