@@ -99,6 +99,7 @@ def test_a_compile_error_names_the_cells_line_and_leaves_the_last_good_kernel(k)
         (f"%%gpu kernel --no-such-option{SCALE}", "no-such-option"),
         ('%%gpu kernel\n#include "nowhere.h"', "nowhere.h"),
         (f"%%gpu kernl{SCALE}", "Did you mean kernel"),
+        ("%%gpu kernel\n__global__ void f(const gpuws::task& task) {}", "Take a gpuws::task by value"),
         ("%gpu kernel", "is a cell magic"),
     ],
 )
@@ -208,6 +209,49 @@ def test_templates_and_overloads(xp):
     ):
         with pytest.raises(gpuws.Error, match=message):
             call()
+
+
+def test_a_broken_template_leaves_the_last_good_one(k):
+    cell = "%%gpu kernel\ntemplate <class T> __global__ void put(T* a) { *a = VALUE; }"
+    k.run(cell.replace("VALUE", "1"), "good = put; put['int']")
+    assert "put<int> does not compile" in k.refusal(cell.replace("VALUE", "a->b")) and k.value("put is good")
+    k.run(cell.replace("VALUE", "2"))
+    assert k.value("put is not good")
+
+
+def test_a_template_in_a_header_and_its_own_copy_of_a_variable(k, tmp_path):
+    (tmp_path / "use.cuh").write_text(
+        "__device__ int gain; template <class T> __global__ void use(T* a) { *a = gain; }"
+    )
+    k.run('%%gpu kernel\n#include "use.cuh"')
+    assert "use<int> is compiled apart, so it has its own copy of gain" in k.run("use['int'];")
+
+
+def test_the_usual_standard_headers(xp):
+    names = "cfloat climits cmath cstddef cstdint cstdio cuda.h cuda_runtime.h float.h limits math.h stddef.h stdint.h"
+    includes = "".join(f"#include <{name}>\n" for name in names.split())
+    found = kernels(f"""{includes}
+    __global__ void constants(double* out, std::int64_t n, uint8_t two) {{
+        out[0] = std::sqrt((float)n) + sqrtf(n) + sqrt((double)n) + max(1, two) + abs(-1); out[1] = M_PI;
+        out[2] = -INFINITY; out[3] = FLT_MAX == std::numeric_limits<float>::max() && UINT32_MAX / 2 == INT_MAX;
+    }}""")
+    out = xp.zeros(4)
+    with launching():
+        found.constants(out, 9, 2, size=1)
+        assert out.tolist() == [12, np.pi, -np.inf, 1]
+
+
+def test_enums_and_arrays_of_records(xp):
+    found = kernels("""
+    enum class Kind : unsigned char { high = 200 };
+    struct Body { float x, y; int id; };
+    __global__ void mark(Body* bodies, Kind kind) { bodies->id = (int)kind; }""")
+    bodies = xp.zeros(6, "i4")
+    with launching():
+        found.mark(bodies.view("u1"), 200, size=1)
+        assert bodies[2] == 200
+    with pytest.raises(gpuws.Error, match=r"`Body\* bodies` has dtype float64, not records of 12 bytes"):
+        found.mark(bodies.view("f8"), 200, size=1)
 
 
 def test_tensors_and_handles_are_accepted(xp):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from arrays import address, on_host
-from harness import BACKEND, ROOT, MiB, eventually, memory_in_use
+from harness import BACKEND, ROOT, MiB, eventually, memory_in_use, require
 
 import gpuws
 from gpuws._memory import system
@@ -88,6 +88,14 @@ def test_an_id_that_is_made_up_or_another_processs_is_an_error(lab, xp):
         gpuws.handle([1])
 
 
+def test_a_tensor_whose_memory_is_not_its_value_has_no_handle():
+    require("torch")
+    import torch
+
+    with pytest.raises(gpuws.Error, match="lazily conjugated"):
+        gpuws.handle(torch.ones(2, dtype=torch.cfloat).conj())
+
+
 def test_a_handle_keeps_its_array_and_why_says_how_to_close_it(k):
     k.run("%gpu x = xp.ones(9)", "h = gpuws.handle(x); number = gpuws.handle(x).id; del x")
     by_id = f"gpuws.handle({k.value('number')})"
@@ -152,6 +160,24 @@ def test_old_code_stays_until_its_memory_is_freed(lib, builds, wrap):
     del old
     assert (events(), loaded_builds()) == (["destroy 0", "cleanup 0"], 1)
     assert sorted(os.listdir()) == ["events", "lib.so"]
+
+
+def test_a_rebuild_has_its_own_statics_and_leaves_a_linked_librarys_clean_up_alone(lib, builds):
+    source = """
+    inline int& number() { static int value = NUMBER; return value; }
+    extern "C" { int version(); int get() { return number() + version(); } }"""
+    linked = ctypes.CDLL(builds[0])
+    for number in (1, 2):
+        command = ["g++", f"-DNUMBER={number}", "-shared", "-fPIC", "-o", "user.so", "-xc++", "-", "-xnone", builds[0]]
+        subprocess.run(command, input=source, text=True, check=True)
+        assert gpuws.library("user.so").get() == number + linked.version()
+    assert events() == []
+
+
+def test_a_named_clean_up_outlasts_a_second_call_of_library(lib, builds):
+    assert gpuws.library("lib.so", cleanup="version") is gpuws.library("lib.so")
+    shutil.copyfile(builds[1], "lib.so")
+    assert lib.version() == 1 and events() == []
 
 
 def test_a_broken_build_is_refused_and_the_next_good_one_loads(lib, builds):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -30,6 +31,11 @@ __global__ void deaf(long long ns) { const auto end = gpuws::detail::now() + ns;
 __global__ void echo(gpuws::channel<long long> link, float patience) {
     long long message[8];
     while (link.receive(message, patience) && link.send(message, patience)) {}
+}
+__global__ void pour(gpuws::channel<long long> link) {
+    const long long message[8] = {};
+    for (const auto end = deadline(); before(end) && link.send(message, 20);)
+        for (const auto next = gpuws::detail::now() + 500000; before(next);) {}
 }
 __global__ void add_one(gpuws::channel<unsigned char> link, unsigned char* buffer) {
     while (link.block_receive(buffer, 20)) {
@@ -67,6 +73,16 @@ def test_a_channel_with_no_reader_has_back_pressure_and_time_outs(ws):
                 link.receive(20)
         with pytest.raises(EOFError, match="closed"):
             link.send(np.ones(shape))
+
+
+def test_a_time_out_holds_while_another_thread_waits(ws):
+    with ThreadPoolExecutor() as pool, gpuws.channel(1) as link:
+        patient = pool.submit(link.receive, 20)
+        for _ in range(5):
+            with pytest.raises(TimeoutError):
+                link.receive(0.01)
+        assert not patient.done()
+    assert isinstance(patient.exception(), EOFError)
 
 
 @pytest.mark.parametrize(
@@ -192,6 +208,31 @@ def test_a_kernels_own_time_out_and_its_end_are_noticed(found):
     assert alive() is not None
     launch.cancel()
     eventually(lambda: gc.collect() is None or alive() is None)
+
+
+@on_a_gpu
+def test_a_kernel_that_never_has_to_wait_is_cancelled_and_an_earlier_reader_notices(found):
+    link = gpuws.channel(8, "i8", depth=1024)
+
+    def read_to_the_end():
+        while True:
+            link.receive(20)
+
+    with ThreadPoolExecutor() as pool:
+        reader = pool.submit(read_to_the_end)
+        launch = found.pour(link, **ONE)
+        eventually(lambda: link._taken)
+        launch.cancel()
+        launch.wait(5)
+    assert isinstance(reader.exception(), EOFError)
+
+
+@on_a_gpu
+def test_a_launch_is_done_while_a_later_one_runs(found, xp):
+    turns = xp.zeros(1, "i4")
+    earlier, later = found.deaf(0, **ONE), found.spin(turns, **ONE)
+    earlier.wait(5)
+    assert not later.done
 
 
 @on_a_gpu

@@ -25,14 +25,16 @@ class Function(NamedTuple):
 class Mark:
     """Behind the work now on a stream. On a stream that gets no more work, the stream itself is the mark."""
 
-    def __init__(self, stream: int, is_last: bool) -> None:
+    def __init__(self, context: Context, stream: int, is_last: bool) -> None:
+        self._context = context
         self._stream = stream
         self._event = None if is_last else cupy.cuda.Event(disable_timing=True)
         if self._event is not None:
             _runtime.eventRecord(self._event.ptr, stream)
 
     def passed(self) -> bool:
-        (status,) = cu.cuStreamQuery(self._stream) if self._event is None else cu.cuEventQuery(self._event.ptr)
+        with self._context:  # The thread that asks may never have used CUDA.
+            (status,) = cu.cuStreamQuery(self._stream) if self._event is None else cu.cuEventQuery(self._event.ptr)
         if status == cu.CUresult.CUDA_ERROR_NOT_READY:
             return False
         check((status,))
@@ -90,8 +92,9 @@ class CudaCode:
         return stream
 
     def mark(self, stream: int, device: int, is_last: bool = False) -> Mark:
-        with self._context(device):
-            return Mark(stream, is_last)
+        context = self._context(device)
+        with context:
+            return Mark(context, stream, is_last)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         _runtime.memcpyAsync(target, source, nbytes, _runtime.memcpyDefault, stream)

@@ -136,6 +136,12 @@ def has_graph(value: object) -> bool:
         return tensor.grad_fn.__get__(value) is not None
 
 
+def is_lazy(value: Any) -> bool:
+    """Whether this is a PyTorch tensor that is only marked as conjugated or negated, so that a view is a copy."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor is not None and isinstance(value, tensor) and bool(value.is_conj() or value.is_neg())
+
+
 def _from_torch(tensor: Any, cupy: Any) -> Array:
     torch = sys.modules["torch"]
     tensor = tensor.detach().resolve_conj().resolve_neg()

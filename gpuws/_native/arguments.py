@@ -42,7 +42,7 @@ def _never(value: object) -> None:
 
 
 def dtypes_for(element: CType) -> frozenset[np.dtype[Any]] | None:
-    """Those of the arrays that hold such elements. None if any may."""
+    """Those of the arrays that hold such elements. None if no number would do."""
     dtype = element.dtype
     if dtype is None:
         return None
@@ -54,8 +54,11 @@ def dtypes_for(element: CType) -> frozenset[np.dtype[Any]] | None:
 
 def require_elements(element: CType, dtype: np.dtype[Any], nbytes: int) -> None:
     allowed = dtypes_for(element)
-    if allowed is not None and dtype not in allowed:
+    is_record = element.kind == "record" and dtype.kind == "V" and dtype.itemsize == element.size
+    if allowed is not None and dtype not in allowed and not is_record:
         raise Unfit(f"has dtype {dtype}, not {element.dtype}. Convert it with .astype(), or change the parameter.")
+    if allowed is None and element.size and dtype not in _BYTES and not is_record:
+        raise Unfit(f"has dtype {dtype}, not records of {element.size} bytes. If it holds them, pass its .view('u1').")
     if element.size and nbytes % element.size:
         raise Unfit(f"has {plural(nbytes, 'byte')}, not a whole number of {element.text} of {element.size} bytes.")
 
@@ -66,7 +69,7 @@ def _device_array(value: Any, xp: ModuleType) -> Array:
     is_array = foreign.family_of(type(value)) or hasattr(value, "__cuda_array_interface__")
     if not is_array:
         raise Unfit(f"is {value!r:.40}, not an array. gpuws.adopt() makes an array of an address; None is null.")
-    if type(value).__module__.startswith("torch") and (value.is_conj() or value.is_neg()):
+    if foreign.is_lazy(value):
         raise Unfit("is a lazily conjugated or negated tensor. Pass .resolve_conj().resolve_neg().")
     try:
         array = foreign.as_native(value, xp)
@@ -172,7 +175,7 @@ def _channel(element: CType, device: int) -> Converter:
         kept.append(value)
         return value
 
-    return Converter(f"{struct.calcsize('8Q')}s", _never, thorough)
+    return Converter(f"{struct.calcsize('9Q')}s", _never, thorough)
 
 
 def converter_for(ctype: CType, backend: Backend, device: int) -> Converter:

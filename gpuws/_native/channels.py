@@ -10,6 +10,7 @@ import platform
 import struct
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -88,27 +89,19 @@ class Channel:
 
     def _kernels_end(self, task: bytes, element_size: int) -> bytes:
         places = self._inbox, self._outbox, self._counts_address, self._cursors
-        return struct.pack("=7Q", *places, self.nbytes // element_size, self._stride, self.depth) + task[:8]
+        return struct.pack("=7Q8sQ", *places, self.nbytes // element_size, self._stride, self.depth, task, 0)
 
     def send(self, message: Any, timeout: float | None = None) -> None:
         """Queue a copy of an array. Waits while `depth` messages are unread, or raises `TimeoutError`."""
         try:
             if type(message) is not np.ndarray or message.dtype != self.dtype or message.shape != self.shape:
                 message = self._checked(message)
-            with self._sending:
-                counts, number = self._counts, self._sent
-                if self._closed or number - counts[_DEVICE_TAKEN] >= self.depth:
-                    self._await(_DEVICE_TAKEN, number + 1 - self.depth, timeout)
-                if not _KEEPS_ORDER:
-                    _order_memory()
-                if self._is_mapped:
-                    self._outgoing[number % self.depth][...] = message
-                else:
-                    self._outgoing[0][...] = message
-                    self._copy(0, self._inbox + number % self.depth * self._stride, host_address(self._outgoing[0]))
-                if not _KEEPS_ORDER:
-                    _order_memory()
-                counts[_HOST_SENT] = self._sent = number + 1
+            start = time.perf_counter()
+            while True:
+                with self._sending:  # Never held over a wait, or another thread could not keep its own time-out.
+                    if self._can_send():
+                        return self._put(message)
+                self._await(self._can_send, "go", timeout, start)
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -116,26 +109,48 @@ class Channel:
     def receive(self, timeout: float | None = None) -> HostArray:
         """Return the oldest message as a new NumPy array. Raises `TimeoutError`, or `EOFError` if none can come."""
         try:
-            with self._receiving:
-                counts, number = self._counts, self._taken
+            counts, start = self._counts, time.perf_counter()
+            while True:
                 for _ in _SPINS:
-                    if counts[_DEVICE_SENT] > number:
+                    if counts[_DEVICE_SENT] > self._taken:
                         break
                 else:
-                    self._await(_DEVICE_SENT, number + 1, timeout)
-                if not _KEEPS_ORDER:
-                    _order_memory()
-                if not self._is_mapped:
-                    self._copy(1, host_address(self._incoming[0]), self._outbox + number % self.depth * self._stride)
-                message = self._incoming[number % self.depth if self._is_mapped else 0].copy()
-                if not _KEEPS_ORDER:
-                    _order_memory()
-                self._taken = number + 1
-                counts[_HOST_TAKEN] = self._taken | _CLOSED if self._closed else self._taken
-                return message
+                    self._await(lambda: counts[_DEVICE_SENT] > self._taken, "come", timeout, start)
+                with self._receiving:
+                    if counts[_DEVICE_SENT] > self._taken:
+                        return self._take()
         except BaseException as error:
             hide_own_frames(error)
             raise
+
+    def _can_send(self) -> bool:
+        return not self._closed and self._sent - self._counts[_DEVICE_TAKEN] < self.depth
+
+    def _put(self, message: HostArray) -> None:
+        slot = self._sent % self.depth
+        if not _KEEPS_ORDER:
+            _order_memory()
+        if self._is_mapped:
+            self._outgoing[slot][...] = message
+        else:
+            self._outgoing[0][...] = message
+            self._copy(0, self._inbox + slot * self._stride, host_address(self._outgoing[0]))
+        if not _KEEPS_ORDER:
+            _order_memory()
+        self._counts[_HOST_SENT] = self._sent = self._sent + 1
+
+    def _take(self) -> HostArray:
+        slot = self._taken % self.depth
+        if not _KEEPS_ORDER:
+            _order_memory()
+        if not self._is_mapped:
+            self._copy(1, host_address(self._incoming[0]), self._outbox + slot * self._stride)
+        message = self._incoming[slot if self._is_mapped else 0].copy()
+        if not _KEEPS_ORDER:
+            _order_memory()
+        self._taken += 1
+        self._counts[_HOST_TAKEN] = self._taken | _CLOSED if self._closed else self._taken
+        return message
 
     def _copy(self, direction: int, target: int, source: int) -> None:
         try:
@@ -161,22 +176,29 @@ class Channel:
             raise Error(f"The message's values do not fit {self.dtype}. Convert it yourself with .astype().")
         return converted
 
-    def _await(self, index: int, least: int, timeout: float | None) -> None:
-        counts, launch, is_sending = self._counts, self._launch, index == _DEVICE_TAKEN
-        seconds = math.inf if timeout is None else timeout
+    def _await(self, is_ready: Callable[[], bool], verb: str, timeout: float | None, start: float) -> None:
+        deadline = math.inf if timeout is None else start + timeout
 
         def has_ended() -> bool:
-            return self._closed or (launch is not None and launch is self._launch and launch.done)
+            return self._closed or (self._launch is not None and self._launch.done)
 
-        spin_until = time.perf_counter() + min(seconds, _SPIN_SECONDS)
-        while counts[index] < least and time.perf_counter() < spin_until:
-            pass
-        if not wait_until(lambda: counts[index] >= least or has_ended(), seconds - _SPIN_SECONDS):
-            what = f"The kernel has left {self.depth} messages unread" if is_sending else "No message has come"
+        spin_until = min(deadline, time.perf_counter() + _SPIN_SECONDS)
+        while time.perf_counter() < spin_until:
+            if is_ready():
+                return
+        ended = ready = False
+
+        def is_decided() -> bool:
+            nonlocal ended, ready
+            ended, ready = has_ended(), is_ready()  # In this order, so that a kernel's last message counts.
+            return ended or ready
+
+        if not wait_until(is_decided, deadline - time.perf_counter()):
+            what = f"The kernel has left {self.depth} messages unread" if verb == "go" else "No message has come"
             raise TimeoutError(f"{what} after {timeout} s.")
-        if counts[index] < least or (is_sending and self._closed):
-            cause = "The channel is closed" if self._closed else f"Its kernel has ended ({launch!r})"
-            raise ChannelClosed(f"{cause}, so no message can {'go' if is_sending else 'come'}.")
+        if not ready:
+            cause = "The channel is closed" if self._closed else f"Its kernel has ended ({self._launch!r})"
+            raise ChannelClosed(f"{cause}, so no message can {verb}.")
 
     def close(self) -> None:
         """End the waits on both sides. Messages that have been sent can still be received."""

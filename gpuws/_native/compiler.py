@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -17,15 +18,39 @@ _CLUTTER = re.compile(
 )
 _MOST_LOG_LINES = 60
 
-_INTEGERS = "".join(
-    f"typedef signed {kind} int{bits}_t; typedef unsigned {kind} uint{bits}_t;\n"
-    for bits, kind in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
-)
-_INTEGERS += "typedef long long intptr_t; typedef unsigned long long uintptr_t;\n"
+_CONSTANTS = {
+    "INFINITY": "__int_as_float(0x7f800000)",
+    "NAN": "__int_as_float(0x7fffffff)",
+    "M_E": repr(math.e),
+    "M_PI": repr(math.pi),
+    "M_SQRT2": repr(math.sqrt(2)),
+}
+_FUNCTIONS = "abs acos asin atan atan2 ceil cos cosh erf exp fabs floor fma fmax fmin fmod hypot isfinite isinf isnan"
+_FUNCTIONS += " log log10 log2 pow round sin sinh sqrt tan tanh trunc"
+_INTEGERS = " ".join(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr"))
 
-# NVRTC has no standard library, but it has what kernels use of these built in, and pasted code includes them.
-_HEADERS = dict.fromkeys(("assert.h", "cassert", "cmath", "cstdio", "cstdlib", "math.h", "stdio.h", "stdlib.h"), "")
-_HEADERS |= {"stdint.h": _INTEGERS, "cstdint": "#include <stdint.h>\n"}
+
+def _in_std(names: str) -> str:
+    return f"namespace std {{ {' '.join(f'using ::{name};' for name in names.split())} }}\n"
+
+
+_MATH = "#pragma nv_diag_suppress 47\n"  # libcu++ defines some of these again.
+_MATH += "".join(f"#ifndef {name}\n#define {name} {value}\n#endif\n" for name, value in _CONSTANTS.items())
+
+# NVRTC has no standard library, which pasted code includes. libcu++'s <cmath> would take seconds to compile.
+_HEADERS = dict.fromkeys(("assert.h", "stdio.h", "stdlib.h", "string.h"), "")
+_HEADERS |= {
+    "float.h": "#include <cuda/std/cfloat>\n",
+    "limits.h": "#include <cuda/std/climits>\n",
+    "math.h": _MATH + _in_std(_FUNCTIONS),
+    "stddef.h": _in_std("size_t ptrdiff_t"),
+    "stdint.h": f"#include <cuda/std/cstdint>\n{_in_std(_INTEGERS)}",
+}
+_HEADERS |= {f"c{name.removesuffix('.h')}": f"#include <{name}>\n" for name in _HEADERS}
+_HEADERS |= {
+    "cuda.h": "",
+    "limits": "#include <cuda/std/limits>\nnamespace std { using cuda::std::numeric_limits; }\n",
+}
 
 
 class Compiled(NamedTuple):
@@ -93,9 +118,8 @@ def compile_cell(body: str, options: Sequence[str], instance: str | None) -> Com
         (status,) = nvrtc.nvrtcCompileProgram(program, len(words), list(map(os.fsencode, words)))
         log = _tidy(_read(program, "ProgramLog"))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise Error(
-                f"{instance or 'The cell'} does not compile, so the kernels are as they were.\n{log or status.name}"
-            )
+            subject, effect = (instance, "") if instance else ("The cell", ", so the kernels are as they were")
+            raise Error(f"{subject} does not compile{effect}.\n{log or status.name}")
         symbol = None if instance is None else nvrtc.nvrtcGetLoweredName(program, instance.encode())[1].decode()
         return Compiled(_read(program, "CUBIN") or _read(program, "PTX"), symbol, log)
     finally:

@@ -128,28 +128,30 @@ class channel {
     word* cursors;
     word length, stride, depth;  // In elements, bytes and messages.
     const word* stop_asked;
+    mutable word next_poll;
+
+    __device__ bool is_cancelled(word time) const {
+        if (time < next_poll) return false;
+        if (detail::peek(stop_asked)) return true;
+        next_poll = time + detail::poll_nanoseconds;
+        return false;
+    }
 
     __device__ void* slot(T* box, word number) const { return (char*)box + number % depth * stride; }
 
     // The count once it has reached `least`, which is positive; or 0.
     __device__ word await(int index, word least, float seconds) const {
-        word start = 0, polled = 0;
-        for (;;) {
+        const word start = detail::now();
+        for (word time = start; !is_cancelled(time); time = detail::now()) {
             const word seen = detail::acquire(counts + index), count = seen << 1 >> 1;
             if (count >= least) return count;
-            if (seen != count) return 0;
-            const word time = detail::now();
-            if (!start) start = polled = time;
-            if (seconds >= 0 && (float)(time - start) >= seconds * 1e9f) return 0;
-            if (time - polled > detail::poll_nanoseconds) {
-                if (detail::peek(stop_asked)) return 0;
-                polled = time;
-            }
+            if (seen != count || (seconds >= 0 && (float)(time - start) >= seconds * 1e9f)) break;
         }
+        return 0;
     }
 
     __device__ bool await_room(word number, float seconds) const {
-        if (number < detail::peek(cursors + seen_taken) + depth) return true;
+        if (number < detail::peek(cursors + seen_taken) + depth) return !is_cancelled(detail::now());
         const word count = await(host_taken, number + 1 - depth, seconds);
         if (count) detail::poke(cursors + seen_taken, count);
         return count;

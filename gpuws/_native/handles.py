@@ -38,7 +38,11 @@ class DLTensor(ctypes.Structure):
 
 def view_of(value: Any) -> Array | None:
     """The same memory as a NumPy or CuPy array, if `value` is an array."""
-    allocation = foreign.allocation_of(value) if foreign.family_of(type(value)) else None
+    if not foreign.family_of(type(value)):
+        return None
+    if foreign.is_lazy(value):
+        raise Error("The tensor is lazily conjugated or negated. Pass .resolve_conj().resolve_neg().")
+    allocation = foreign.allocation_of(value.block_until_ready() if hasattr(value, "block_until_ready") else value)
     if allocation is None:
         return None
     xp = np if allocation.device is None else native().storage.backend.xp

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import Error, hide_own_frames, public
 from .._memory import foreign
-from .._units import plural, round_up
+from .._units import format_list, plural, round_up
 from . import arguments, programs, shapes, templates
 from .arguments import Unfit
 from .launches import Launch, Launches
@@ -204,7 +204,22 @@ class Kernel:
         if text not in self._instances:
             instance = f"{self._template.path if self._template else self.__name__}<{text}>"
             self._instances[text] = Kernel(self._launches, self._source, self.__name__, None, instance)
+            if names := build_for(self._launches, self._source, instance).variables:
+                self._launches.storage.frontend.say(
+                    f"{instance} is compiled apart, so it has its own copy of {format_list(names)}. To share a "
+                    "variable between kernels, pass it as an array."
+                )
         return self._instances[text]
+
+    def succeed(self, old: Any) -> None:
+        """A template's errors show only in its instances, so compile those in use before replacing `old`."""
+        if self._template is not None and getattr(old, "_template", None) == self._template:
+            for text in list(old._instances):
+                try:
+                    self[text]
+                except Error as error:
+                    remedy = f"The kernels are as they were. To give up that instance: del {self.__name__}"
+                    raise Error(f"{error}\n{remedy}") from None
 
     def __repr__(self) -> str:
         return "\n".join(self._texts)
@@ -219,7 +234,7 @@ def build_for(launches: Launches, source: Source, instance: str | None = None) -
 
 
 def kernels_of(launches: Launches, source: Source, build: Build) -> dict[str, Kernel]:
-    found = {template.name: template for template in templates.find(source.body)}
+    found = {template.name: template for text in (*source.headers, source.body) for template in templates.find(text)}
     # Headers such as CUB's bring kernels of their own.
     names = [name for s in build.signatures if not s.symbol.startswith("_ZN3cub") for name in s.name.split("<")[:1]]
     if not names and not found:

@@ -54,6 +54,7 @@ class Launch:
     """A kernel that has been started. Dropping this does not stop it."""
 
     _mark: "Mark | None" = None
+    _mark_before: "Mark | None" = None  # Of a kernel that cooperates: behind the earlier work on its stream.
     _control: _Control | None = None
     _kept: object = None
     _cooperates = False
@@ -66,11 +67,17 @@ class Launch:
         self._name = name
         self._stream = stream
         self._device = device
+        self._era = launches.era
 
     def _marked(self) -> "Mark":
         # A mark costs as much as a launch, so a plain kernel gets one only when it is asked about.
         if self._mark is None:
-            self._mark = self._launches.code.mark(_stream_pointer(self._stream), self._device)
+            stream = _stream_pointer(self._stream)
+            later = (each for each in list(self._launches.running) if each._era >= self._era and each._mark_before)
+            same = (each for each in later if (each._device, _stream_pointer(each._stream)) == (self._device, stream))
+            # A new mark would lie behind any kernel that has been started since, and that may never end.
+            self._mark = next((each._mark_before for each in same), None)
+            self._mark = self._mark or self._launches.code.mark(stream, self._device)
         return self._mark
 
     @property
@@ -161,6 +168,8 @@ class Launches:
         self.lock = threading.RLock()  # Never held over a driver call.
         self.running: dict[Launch, None] = {}
         self.printing: list[Launch] = []
+        self.era = 0  # How many kernels that cooperate have been started.
+        self._showing = threading.RLock()
         self._spare_controls: dict[int, list[_Control]] = {}
         self._watch = InterruptWatch(self.ask_all_to_stop)
 
@@ -220,12 +229,15 @@ class Launches:
         # Work that waits for an idle device must not begin just as a kernel that may never end does.
         with self.storage.idle.held_off() if cooperates else uninterrupted():
             try:
+                if cooperates and not has_own_stream:
+                    launch._mark_before = code.mark(pointer, device)
                 start(pointer, self._give_control(launch, pointer) if cooperates else b"")
                 launch._mark = code.mark(pointer, device, is_last=has_own_stream)
             except BaseException:
                 launch._control = None  # The copy that clears it may still be queued, so it is not reused.
                 raise
             self.running[launch] = None
+            self.era += cooperates
         return launch
 
     def _give_control(self, launch: Launch, stream: int) -> bytes:
@@ -261,7 +273,7 @@ class Launches:
     def show_output(self) -> None:
         """Of the kernels that print and have ended."""
         if self.printing:
-            with contextlib.suppress(Error), output.from_c():
+            with self._showing, contextlib.suppress(Error), output.from_c():
                 for launch in [launch for launch in self.printing if launch.done]:
                     self.printing.remove(launch)
                     launch._marked().flush_printf()

@@ -92,10 +92,10 @@ class Function:
 class Library:
     """Each attribute is one of the library's C functions, so its own names all start with an underscore."""
 
-    def __init__(self, state: Native, path: str, cleanup: str) -> None:
+    def __init__(self, state: Native, path: str) -> None:
         self._state = state
         self._path = path
-        self._cleanup = cleanup
+        self._cleanup = "gpuws_cleanup"
         self._lock = threading.RLock()
         self._leased = threading.local()
         self._newest = Image(path)
@@ -136,7 +136,7 @@ class Library:
         if image not in self._images:
             return False
         self._images.remove(image)
-        if (function := image.function(self._cleanup)) is not None:
+        if (function := image.own_function(self._cleanup)) is not None:
             function.argtypes, function.restype = (), None
             function()
         return True
@@ -197,15 +197,16 @@ class Lease:
 
 
 @public
-def library(path: str | os.PathLike[str], cleanup: str = "gpuws_cleanup") -> Library:
+def library(path: str | os.PathLike[str], cleanup: str | None = None) -> Library:
     """Load a shared library; for a path that is loaded already, return the same object.
 
-    If it has a function `void cleanup(void)`, that runs once for each build: when its code is dropped, or at exit.
+    Its `void gpuws_cleanup(void)`, or the function that `cleanup` names, runs once for each build: when its code
+    is dropped, or at exit.
     """
     state, absolute = native(), os.path.abspath(path_text(path))
     with state.lock:
         if absolute not in state.libraries:
-            state.libraries[absolute] = Library(state, absolute, cleanup)
+            state.libraries[absolute] = Library(state, absolute)
         found: Library = state.libraries[absolute]
-        found._cleanup = cleanup
+        found._cleanup = cleanup or found._cleanup
         return found

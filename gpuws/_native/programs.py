@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import xxhash
-
 from .._errors import Error
 from .._process import THREAD_PREFIX
 from . import compiler, signatures
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
 
 LONGEST_SOURCE = 1 << 22
 
-_INCLUDE = re.compile(rb"""^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]""", re.MULTILINE)
+_INCLUDE = re.compile(r"""^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]""", re.MULTILINE)
 _TAKE_A_VALUE = {"-I": "-I", "--include-path": "-I", "-D": "-D", "-U": "-U"}
 _TAKE_A_VALUE |= {
     name: f"{name}=" for name in ("-arch", "--gpu-architecture", "-std", "--std", "-include", "--pre-include")
@@ -36,7 +34,7 @@ class Source(NamedTuple):
 
     body: str
     options: tuple[str, ...]
-    headers: str  # A digest of the user's own.
+    headers: tuple[str, ...]  # The text of the user's own.
 
 
 def _joined(words: Sequence[str]) -> list[str]:
@@ -52,23 +50,30 @@ def _joined(words: Sequence[str]) -> list[str]:
     return options
 
 
-def _digest_headers(text: bytes, directories: list[str], digest: xxhash.xxh3_64, seen: set[Path]) -> None:
+def _read_headers(text: str, directories: list[str], found: dict[Path, str]) -> None:
     for name in _INCLUDE.findall(text):
-        for path in (Path(directory, os.fsdecode(name)).resolve() for directory in directories):
-            if path not in seen and os.path.isfile(path) and os.access(path, os.R_OK):
-                seen.add(path)
-                digest.update(header := path.read_bytes())
-                _digest_headers(header, list(dict.fromkeys([str(path.parent), *directories])), digest, seen)
+        for path in (Path(os.path.realpath(os.path.join(directory, name))) for directory in directories):
+            if path not in found and os.path.isfile(path) and os.access(path, os.R_OK):
+                found[path] = path.read_text("utf-8", "surrogateescape")
+                _read_headers(found[path], list(dict.fromkeys([str(path.parent), *directories])), found)
 
 
 def source_of(body: str, words: Sequence[str]) -> Source:
     if len(body) > LONGEST_SOURCE or "\0" in body:
         raise Error(f"A kernel cell is text of at most {LONGEST_SOURCE:,} characters. Move the rest to a header.")
-    options, digest = [*_joined(words), f"-I{os.getcwd()}"], xxhash.xxh3_64()
+    options = [*_joined(words), f"-I{os.getcwd()}"]
     forced = [option.partition("=")[2] for option in options if option.startswith(("-include=", "--pre-include="))]
-    text = "\n".join([body, *(f'#include "{name}"' for name in forced)]).encode(errors="replace")
-    _digest_headers(text, [option[2:] for option in options if option[:2] == "-I"], digest, set())
-    return Source(body, tuple(options), digest.hexdigest())
+    text = "\n".join([body, *(f'#include "{name}"' for name in forced)])
+    headers: dict[Path, str] = {}
+    _read_headers(text, [option[2:] for option in options if option[:2] == "-I"], headers)
+    return Source(body, tuple(options), tuple(headers.values()))
+
+
+def _require_by_value(found: list[Signature]) -> None:
+    for signature in found:
+        for name, ctype in signature.parameters:
+            if ctype.kind == "pointer" and ctype.target and (kind := ctype.target.kind) in ("task", "channel"):
+                raise Error(f"{signature.name} takes {name} by pointer or reference. Take a gpuws::{kind} by value.")
 
 
 class Build:
@@ -88,7 +93,9 @@ class Build:
             self._compiled = compiler.compile_cell(source.body, [*options, target], instance)
         found, self.prints = signatures.read(debug.result().image)
         self.signatures: list[Signature] = [s for s in found if self._compiled.symbol in (None, s.symbol)]
+        _require_by_value(self.signatures)
         self.warnings = self._compiled.warnings
+        self.variables = signatures.variables(self._compiled.image) if instance else []
         self.is_new = True
         self._functions: dict[int, dict[str, Function]] = {}
 

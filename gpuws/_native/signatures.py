@@ -85,7 +85,9 @@ def _type_of(entry: Any, follows_pointers: bool = True) -> CType:
         target = _type_of(entry, False) if follows_pointers or not _leads_to_record(entry) else CType("void", "void")
         return CType("pointer", f"{target.text}*", 8, np.dtype("u8"), target, 8)
     if tag in ("base_type", "enumeration_type"):
-        kind = _KINDS.get(_value(entry, "encoding", 5))
+        # An enum's own type is not recorded.
+        is_unsigned = any(_value(value, "const_value", 0) >= 1 << 8 * size - 1 for value in entry.iter_children())
+        kind = "u" if is_unsigned else _KINDS.get(_value(entry, "encoding", 5))
         if kind is None or size not in (1, 2, 4, 8):
             return CType("record", name, size)
         return CType("number", name, size, np.dtype(f"{kind}{size}"), alignment=size)
@@ -129,6 +131,20 @@ def _subprograms(entry: Any) -> Iterator[Any]:
             yield child
         elif _tag(child) == "namespace":
             yield from _subprograms(child)
+
+
+def variables(image: bytes) -> list[str]:
+    """The `__device__` variables outside any namespace that an optimised cubin holds."""
+    from elftools.elf.elffile import ELFFile
+
+    if not image.startswith(b"\x7fELF"):
+        return []
+    elf = ELFFile(io.BytesIO(image))
+    table: Any = elf.get_section_by_name(".symtab")
+    places = {number for number, section in enumerate(elf.iter_sections()) if section.name.startswith(".nv.global")}
+    return [
+        symbol.name for symbol in table.iter_symbols() if symbol["st_shndx"] in places and symbol.name[:1].isalpha()
+    ]
 
 
 def read(cubin: bytes) -> tuple[list[Signature], bool]:

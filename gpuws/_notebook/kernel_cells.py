@@ -15,6 +15,9 @@ def run(namespace: dict[str, Any], line: str, body: str) -> None:
     source, launches = programs.source_of(body, [word.expanded(namespace) for word in given]), native().launches
     build = kernels.build_for(launches, source)
     bound = kernels.kernels_of(launches, source, build)
+    for name, kernel in bound.items():
+        if type(namespace.get(name)).__module__ == kernels.__name__:
+            kernel.succeed(namespace[name])
     namespace.update(bound)
     status, build.is_new = "compiled" if build.is_new else "unchanged", False
     if build.warnings and status == "compiled":
