@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import struct
+import textwrap
 import zipfile
 
 import ml_dtypes
@@ -160,14 +161,18 @@ def test_a_file_replaced_while_it_is_read_is_refused(tmp_path, monkeypatch):
         b"# by savetxt\n1.0e0 2.5\n3 4\n",
         b"a;b\n1;2,5\n3;4,0\n",
         b'name,a,b\n"x, y",1,2.5\nz,3,4\n',
+        b"1,2.5,setosa\n3,4,virginica\n",
+        b"name a b\nx 1 2.5\ny 3 4\n",
+        gzip.compress(b"1,2.5\n3,4\n"),
         b"[[1, 2.5], [3, 4]]",
         gzip.compress(written(np.save, np.array([[1, 2.5], [3, 4]]))),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_another_format_gets_the_declaration_that_loads_it(k, tmp_path, data):
-    (tmp_path / "it's.csv").write_bytes(data)
-    line = k.refusal('%gpu load table "it\'s.csv"').splitlines()[-1].strip()
+    path = "it's.csv" + ".gz" * data.startswith(b"\x1f\x8b")
+    (tmp_path / path).write_bytes(data)
+    line = k.refusal(f'%gpu load table "{path}"').splitlines()[-1].strip()
     if "pandas" in line:
         require("pandas")
     k.run("import gzip, json" + ", pandas" * ("pandas" in line), line)
@@ -245,6 +250,34 @@ def test_saving_where_no_file_can_be(tmp_path):
     for path in (tmp_path / "nowhere/a.npy", tmp_path / "directory.npy"):
         with pytest.raises(gpuws.Error, match="Check its directory"):
             gpuws.save(path, [1])
+
+
+def test_a_save_that_fails_for_want_of_descriptors_or_is_killed_leaves_the_old_files_alone(lab, tmp_path):
+    script = """
+    import os, resource, gpuws
+    from gpuws._transfer.saving import Saver
+    os.mkdir("disk"); gpuws.save("disk/a.safetensors.index.json", [1]); print(*sorted(os.listdir("disk")), flush=True)
+    limits, write = resource.getrlimit(resource.RLIMIT_NOFILE), Saver._write_data
+    Saver._write_data = lambda *given: resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1])) or write(*given)
+    try: gpuws.save("disk/a.safetensors.index.json", [2])
+    except gpuws.Error: resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    Saver._write_data = lambda *given: os.kill(os.getpid(), 9)
+    gpuws.save("disk/a.npy", [3])
+    """
+    finished = lab.python("-c", textwrap.dedent(script))
+    assert finished.returncode == -9 and sorted(os.listdir(tmp_path / "disk")) == finished.stdout.split()
+    assert gpuws.load(tmp_path / "disk", "a").tolist() == [1]
+
+
+def test_a_directory_that_is_ambiguous_or_half_downloaded_is_refused(tmp_path):
+    gpuws.save(tmp_path / "model.safetensors.index.json", {"a": [1], "b": [2]}, shard_size=1)
+    gpuws.save(tmp_path / "model.safetensors", {"a": [3]})
+    with pytest.raises(gpuws.Error, match="Give the path of one"):
+        gpuws.load(tmp_path)
+    for path in (*tmp_path.glob("model.safe*"), *tmp_path.glob("model-00002*")):
+        path.unlink()
+    with pytest.raises(gpuws.Error, match="shards, but no"):
+        gpuws.load(tmp_path)
 
 
 def test_a_disk_that_fills_up_leaves_the_old_file(lab, tmp_path):

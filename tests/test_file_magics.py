@@ -77,6 +77,7 @@ def test_paths_take_quotes_variables_and_expressions(k, tmp_path, written, path)
         ("%gpu load a.npy x", "name comes before the path"),
         ("%gpu load --kep x a.npy", "Did you mean --keep"),
         ("%gpu load x $nowhere.npy", "neither a variable"),
+        ("%gpu load x $ws.name.npy", "not text, a path or a number"),
         ("%gpu load x {1 +}.npy", "not a Python expression"),
         ("%gpu load x missing.npy", "no such file"),
         ("%gpu load x cut.npy", "cut.npy: its header claims"),
@@ -139,3 +140,10 @@ def test_loading_takes_constant_host_memory(lab, tmp_path):
     before = k.value("peak()")
     k.run("%gpu load x a.npy")
     assert k.value("peak() - x.nbytes * (xp is np)") - before < 256 * MiB
+
+
+def test_a_path_that_goes_up_from_a_link(k):
+    k.run("os.makedirs('big/run'); os.symlink('big/run', 'link')")
+    for values in ([1], [2, 3]):
+        k.run(f"np.save('big/a.npy', {values})", "%gpu load x link/../a.npy")
+        assert k.value("x.tolist()") == values

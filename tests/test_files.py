@@ -136,6 +136,29 @@ def test_saving_shards_replaces_only_its_own(tmp_path):
         assert len(os.listdir(tmp_path)) == count + 2 and same_dicts(gpuws.load(index), arrays)
 
 
+def test_saving_shards_spares_those_of_a_linked_or_copied_index(tmp_path):
+    (tmp_path / "run").mkdir()
+    first, best, link = (tmp_path / f"{name}.safetensors.index.json" for name in ("run/model", "run/best", "latest"))
+    gpuws.save(first, {"w": [1]})
+    best.write_bytes(first.read_bytes())
+    link.symlink_to(first)
+    gpuws.save(first, {"w": [2]})
+    gpuws.save(link, {"w": [3]})
+    assert [gpuws.load(index, "w").item() for index in (best, first, link)] == [1, 2, 3]
+
+
+def test_odd_names_and_keys(tmp_path):
+    gpuws.save(tmp_path / "実験\u3000結果.npz", {np.str_("a"): [1], np.int64(2): [2]})
+    assert list(gpuws.load(tmp_path / "実験\u3000結果.npz")) == ["a", "2"]
+
+
+def test_many_compressed_members_load_side_by_side(tmp_path, monkeypatch):
+    always_ring_above(monkeypatch, 1)
+    arrays = {f"a{n}": noise(32 << 10, seed=n) >> 4 for n in range(400)}
+    np.savez_compressed(tmp_path / "a.npz", **arrays)
+    assert all(same_dicts(gpuws.load(tmp_path / "a.npz"), arrays) for _ in range(5))
+
+
 def test_the_format_is_told_by_content(tmp_path):
     source = noise(9, "f4")
     for suffix in (".npy", ".npz", ".safetensors"):

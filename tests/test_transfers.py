@@ -1,9 +1,12 @@
 """to_device, to_host, their asynchronous forms, and map_chunks."""
 
+import contextlib
 import gc
+import itertools
 import os
 import random
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +17,7 @@ from arrays import always_ring_above, noise, on_host, random_array, random_view,
 from harness import MiB, eventually, pinned_bytes, require
 
 import gpuws
+from gpuws._memory import system
 from gpuws._memory.bus import LockRefused
 from gpuws._transfer import mover
 
@@ -180,6 +184,33 @@ def test_an_interrupted_transfer_has_stopped_writing_when_it_raises(xp, monkeypa
     assert gpuws.to_host(there).all() and not out.any()
 
 
+def test_an_interrupt_at_any_point_of_a_wait_leaves_transfers_working(ws):
+    def interrupt_once(frame, event, argument):
+        if next(events) == point:
+            raise KeyboardInterrupt
+
+    for point in range(60):
+        transfer, events = gpuws.to_device_async(np.ones(9 * MiB, "u1")), itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt_once)
+            transfer.result()
+            sys.setprofile(None)
+        assert on_host(transfer.result(20)).all()
+
+
+def test_arrays_that_together_exceed_ram_are_refused(xp):
+    member = xp.broadcast_to(xp.ones(1, "u1"), (system.available_ram() // 4,))
+    with pytest.raises(gpuws.OutOfMemory, match="RAM available"):
+        gpuws.to_host(dict.fromkeys("abcdefgh", member))
+
+
+def test_a_device_array_may_overlap_its_target(xp):
+    source = noise(8 * MiB)
+    there = gpuws.to_device(source)
+    gpuws.to_device(there[:-1], out=there[1:])
+    assert same(there[1:], source[:-1])
+
+
 def test_staging_is_bounded_and_trim_gives_it_back(ws):
     gpuws.to_host(gpuws.to_device(np.ones(600 * MiB, "u1")))
     assert 0 < pinned_bytes() < 256 * MiB
@@ -189,7 +220,7 @@ def test_staging_is_bounded_and_trim_gives_it_back(ws):
 
 def test_map_chunks_gives_what_the_function_gives_for_the_whole(xp):
     source = np.random.default_rng(0).integers(0, 99, (10_001, 300)).astype(">i4")
-    for rows in (None, 7000, 999):
+    for rows in (None, 7000, np.int8(99)):
         assert same(gpuws.map_chunks(lambda x: x.sum(1, "i8"), source, rows=rows), source.sum(1, "i8"))
     assert same(gpuws.map_chunks(lambda x: x[:, ::2] > 5, source.T, rows=70), source.T[:, ::2] > 5)
     assert same(gpuws.map_chunks(lambda x: x / 2, source[:0]), source[:0] / 2)

@@ -3,6 +3,7 @@
 import numbers
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,13 +15,14 @@ from .._memory.backend import Array, layout_of
 from .._memory.bus import host_address
 from .._transfer import chunks, loading, saving
 from .._transfer.background import Transfer
-from .._transfer.copier import Copier, new_on_host
+from .._transfer.copier import Copier
 from .._transfer.mover import HostArray, Pair
 from .._units import parse_size
 from . import values
 from .workspace import the_workspace
 
 _OVERLAP_EFFORT = 10_000
+_UNSAVEABLE = re.compile("[\0-\x1f\ud800-\udfff]")
 
 
 def _copier() -> Copier:
@@ -32,7 +34,8 @@ def _copier() -> Copier:
 
 
 def _checked_out(copier: Copier, label: str, out: Any, source: Array, is_upload: bool) -> Array:
-    target = foreign.as_native(out, copier.backend.xp) if foreign.family_of(type(out)) else None
+    can_be_viewed = foreign.family_of(type(out)) and not foreign.is_lazy(out)
+    target = foreign.as_native(out, copier.backend.xp) if can_be_viewed else None
     is_writable = target is not None and (not isinstance(target, np.ndarray) or target.flags.writeable)
     is_in_place = copier.is_on_device(target) if is_upload else isinstance(target, np.ndarray)
     if target is None or not (is_writable and is_in_place):
@@ -50,8 +53,7 @@ def _prepare(copier: Copier, value: Any, out: Any, is_upload: bool) -> tuple[lis
     """Return what has to cross the bus, and the result. Arrays that are already on the right side are copied now."""
     sources = values.sources_of("the array", value, copier.backend.xp)
     if out is None:
-        new = copier.new_on_device if is_upload else new_on_host
-        targets = {key: new(layout_of(source)) for key, source in sources.items()}
+        targets = copier.new_arrays({key: layout_of(source) for key, source in sources.items()}, is_upload)
         out = targets.get(None, targets)
     elif None in sources:
         targets = {None: _checked_out(copier, "out", out, sources[None], is_upload)}
@@ -65,7 +67,8 @@ def _prepare(copier: Copier, value: Any, out: Any, is_upload: bool) -> tuple[lis
     pairs = []
     for key, source in sources.items():
         target, is_numpy = targets[key], isinstance(source, np.ndarray)
-        if is_numpy and isinstance(target, np.ndarray) and np.may_share_memory(source, target):
+        library = np if is_numpy else copier.backend.xp
+        if all(isinstance(a, library.ndarray) for a in (source, target)) and library.may_share_memory(source, target):
             source = source.copy()
         if is_numpy if is_upload else copier.is_on_device(source):
             pairs.append(Pair(target, source) if is_upload else Pair(source, target))
@@ -125,7 +128,7 @@ def load(path: str | os.PathLike[str], key: str | None = None) -> Any:
         raise Error(f"key must be the name of a member, not {key!r:.60}.")
     with loading.opened(path, key) as found:
         members = found if isinstance(found, dict) else {"": found}
-        arrays = {name: copier.new_on_device(stored.layout) for name, stored in members.items()}
+        arrays = copier.new_arrays({name: stored.layout for name, stored in members.items()}, on_device=True)
         pairs = [Pair(arrays[name], stored) for name, stored in members.items()]
         copier.mover.upload(pairs, f"loading {os.path.basename(path)}")
     return arrays if isinstance(found, dict) else arrays[""]
@@ -151,8 +154,8 @@ def save_as(path: str, name: str | None, value: Any, compress: bool = False, sha
     arrays = {name if key is None else str(key): array for key, array in sources.items()}
     if suffix == ".npy" and None not in sources:
         raise Error(f"Cannot save {path}: a .npy file holds one array. Save a dict as .npz or .safetensors.")
-    if len(arrays) < len(sources) or not all(key.isprintable() for key in arrays):
-        raise Error(f"Cannot save {path}: as text, the dict's keys must be distinct and printable. Rename them.")
+    if len(arrays) < len(sources) or any(_UNSAVEABLE.search(key) for key in arrays if suffix != ".npy"):
+        raise Error(f"Cannot save {path}: as text, the arrays' names must be distinct and printable. Rename them.")
     if compress and suffix != ".npz":
         raise Error(f"Cannot save {path}: only .npz can be compressed. Change the suffix, or do not compress.")
     try:
@@ -203,4 +206,4 @@ def map_chunks(f: Callable[[Any], Any], a: Any, out: Any = None, rows: int | Non
         # The function may write to the same buffer for the next chunk, while this one is on its way down.
         return xp.array(array, layout_of(array).dtype, order="C")
 
-    return chunks.ChunkedMap(copier, on_chunk, source, out).run(rows or chunks.default_rows(copier, source))
+    return chunks.ChunkedMap(copier, on_chunk, source, out).run(int(rows or 0) or chunks.default_rows(copier, source))

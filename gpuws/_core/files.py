@@ -65,9 +65,14 @@ class Watch:
             frame = frame.f_back
         path = os.fsdecode(args[0])
         # A relative path stays relative: after %cd, the same line means another file.
-        path = path if _working_directory() == self._directory else os.path.abspath(path)
+        path = path if (here := _working_directory()) == self._directory else os.path.join(here or "", path)
         is_write = event == "open" and args[2] & (os.O_WRONLY | os.O_TRUNC)
-        (self.written if is_write else self.opened if event == "open" else self.listed).add(os.path.normpath(path))
+        (self.written if is_write else self.opened if event == "open" else self.listed).add(_tidy(path))
+
+
+def _tidy(path: str) -> str:
+    """After a link, ".." does not undo the step before it."""
+    return path if ".." in path.split(os.sep) else os.path.normpath(path)
 
 
 def _working_directory() -> str | None:

@@ -36,10 +36,11 @@ def sources_of(name: str, value: Any, xp: ModuleType) -> dict[Key, Array]:
         return {None: _array(name, value, xp)}
     if not value:
         raise Error(f"{name} would be an empty dict. Give it at least one array.")
-    for key in value:
+    members = {key.item() if isinstance(key, np.str_ | np.integer) else key: member for key, member in value.items()}
+    for key in members:
         if type(key) not in (str, int):
-            raise Error(f"{name} has the key {key!r}. The keys of a declared dict must be str or int.")
-    return {key: _array(f"{name}[{key!r}]", member, xp) for key, member in value.items()}
+            raise Error(f"{name} has the key {key!r}. The keys of a dict of arrays must be str or int.")
+    return {key: _array(f"{name}[{key!r}]", member, xp) for key, member in members.items()}
 
 
 def requested_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:

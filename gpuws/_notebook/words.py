@@ -1,5 +1,6 @@
 """Splitting a magic's line into words, with quotes, `$var` and `{expr}`. A value never becomes several words."""
 
+import numbers
 import os
 import re
 from typing import Any, NamedTuple
@@ -56,6 +57,9 @@ def _expand(text: str, namespace: dict[str, Any]) -> str:
             return os.environ[name]
         if name and name.isidentifier() and name not in namespace:
             raise Error(f"{field[0]} is neither a variable nor an environment variable. For a plain $, write $$.")
+        if not expression and not isinstance(namespace[name], str | os.PathLike | numbers.Number):
+            kind = type(namespace[name]).__name__
+            raise Error(f"{field[0]} is a {kind}, not text, a path or a number. For an attribute, write {{{name}.a}}.")
         try:
             code = compile(f"f'''{expression or '{' + name + '}'}'''", "<path>", "eval")
         except SyntaxError:

@@ -1,7 +1,11 @@
 """For a file in a format that gpuws does not read, the declaration that would load it."""
 
 import codecs
+import contextlib
 import re
+import zlib
+
+from .npy import MAGIC
 
 _PICKLE = "a pickle, which could run any code"
 _IMAGE = ("an image", "imageio.v3.imread({path})")
@@ -16,7 +20,6 @@ _FORMATS = (
     (rb"ARROW1", "Arrow", "pandas.read_feather({path}).to_numpy()"),
     (rb"\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*|GIF8", *_IMAGE),
     (rb"RIFF....WAVE", "a sound", "scipy.io.wavfile.read({path})[1]"),
-    (rb"\x1f\x8b", "gzip-compressed", "np.load(gzip.open({path}))"),
 )
 _MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+|nan|inf)(e[-+]?\d+)?\s*", re.IGNORECASE)
@@ -34,7 +37,20 @@ def for_zip(path: str, filenames: list[str], name: str) -> str:
     return "it is a zip archive with no .npy member. Unpack it first"
 
 
+def _for_gzip(path: str, start: bytes, name: str) -> str:
+    inner = b""
+    with contextlib.suppress(zlib.error):
+        inner = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(start, len(start) * 64)
+    if inner.startswith(MAGIC):
+        return _sentence("gzip-compressed", name, f"np.load(gzip.open({path!r}))")
+    if inner and b"\0" not in inner and inner.lstrip()[:1] not in b"<[{" and path.endswith(".gz"):
+        return for_other(path, inner, name)  # NumPy's and pandas's readers unpack such a file.
+    return "it is gzip-compressed. Unpack it first"
+
+
 def for_other(path: str, start: bytes, name: str) -> str:
+    if start.startswith(b"\x1f\x8b"):
+        return _for_gzip(path, start, name)
     for pattern, what, expression in _FORMATS:
         if re.match(pattern, start, re.DOTALL):
             return _sentence(what, name, expression.format(path=repr(path)))
@@ -63,6 +79,9 @@ def _table_reader(path: str, text: str, encoding: str | None) -> str:
         options += f", delimiter={separator!r}" if separator else ""
         options += "" if numeric[0] else f", skiprows={rows[0][0] + 1}"
         return f"np.loadtxt({path!r}{options})"
-    options += f", sep={separator!r}" if separator not in (",", None) else ""
+    options += "" if separator == "," else f", sep={separator!r}" if separator else r", sep=r'\s+'"
+    # A heading has no numbers.
+    is_data = rows and any(_NUMBER.fullmatch(cell.strip('"').replace(",", ".")) for cell in rows[0][1].split(separator))
+    options += ", header=None" if is_data else ""
     options += ", decimal=','" if separator == ";" and "," in rows[-1][1] else ""
     return f"pandas.read_csv({path!r}{options}).select_dtypes('number').to_numpy()"

@@ -3,6 +3,7 @@
 import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,27 @@ from .._memory.backend import wait_until
 from .._memory.bus import Fence
 from .._process import THREAD_PREFIX, uninterrupted
 from .mover import Mover
+
+_RECHECK_SECONDS = 0.05
+
+
+class _Flag:
+    """Like `threading.Event`, whose lock Ctrl-C can leave held."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            self._gate.acquire(timeout=min(left, _RECHECK_SECONDS))
+        return self.is_set
 
 
 class Transfer:
@@ -22,11 +44,11 @@ class Transfer:
         self._device = device
         self._after = after
         self._error: BaseException | None = None
-        self._over = threading.Event()
+        self._over = _Flag()
 
     @property
     def done(self) -> bool:
-        return self._over.is_set()
+        return self._over.is_set
 
     @public
     def result(self, timeout: float | None = None) -> Any:
@@ -64,7 +86,7 @@ class Background:
         while True:
             self._carry_out(line.get()).set()  # By then this thread holds neither array.
 
-    def _carry_out(self, transfer: Transfer) -> threading.Event:
+    def _carry_out(self, transfer: Transfer) -> _Flag:
         try:
             assert transfer._work is not None
             self._mover.backend.bus.work_aside(transfer._device)

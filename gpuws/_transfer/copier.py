@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from .._memory.pieces import piece_indices
 from .background import Background, Transfer
 from .mover import LARGEST_DIRECT, HostArray, Mover, Pair
 from .pinned import PinnedMemory
+
+K = TypeVar("K")
 
 _EXIT_SECONDS = 2.0
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIqQefdFD"))
@@ -52,6 +55,13 @@ class Copier:
         if self.backend.name == "host":
             return new_on_host(layout)
         return self.backend.xp.ndarray(layout.shape, layout.dtype, order=layout.order)
+
+    def new_arrays(self, layouts: Mapping[K, Layout], on_device: bool) -> dict[K, Array]:
+        if not on_device or self.backend.name == "host":  # Untouched pages would pass each array's own check.
+            system.require_ram(sum(layout.nbytes for layout in layouts.values()))
+        return {
+            key: self.new_on_device(layout) if on_device else new_on_host(layout) for key, layout in layouts.items()
+        }
 
     def small_to_device(self, source: object) -> Array | None:
         """The common case, with none of the general one's microseconds. None if it does not apply."""

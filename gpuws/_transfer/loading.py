@@ -2,15 +2,19 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from .._errors import Error, suggestion
 from .._units import format_list
 from . import advice, npy, npz, tensors
+from .saving import INDEX_SUFFIX
 from .stored import DataFile, StoredArray
 
 MOST_MEMBERS = 100_000
+
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\D)\d+")
 
 
 def path_text(path: Any) -> str:
@@ -28,12 +32,17 @@ def _checkpoint_in(directory: str) -> str:
         names = sorted(os.listdir(directory))
     except OSError as error:
         raise Error(f"Cannot load {directory}: {error.strerror}. Check its permissions.") from None
-    for suffix in (".safetensors.index.json", ".safetensors"):
-        if found := [name for name in names if name.endswith(suffix) and not name.startswith(".")]:
-            if len(found) > 1:
-                raise Error(f"Cannot load {directory}: it holds {format_list(found)}. Give the path of one.")
-            return os.path.join(directory, found[0])
-    raise Error(f"Cannot load {directory}: it is a directory with no safetensors checkpoint. Give the path of a file.")
+    names = [name for name in names if not name.startswith(".")]
+    indexes, singles = ([name for name in names if name.endswith(end)] for end in (INDEX_SUFFIX, ".safetensors"))
+    # A single file beside an index of the same name may be the newer save, or the older.
+    found = [*indexes, *(name for name in singles if not indexes or f"{name}.index.json" in indexes)]
+    if not indexes and any(map(_ONE_OF_SEVERAL.search, found)):
+        raise Error(f"Cannot load {directory}: it holds shards, but no *{INDEX_SUFFIX}. Finish the download or copy.")
+    if len(found) > 1:
+        raise Error(f"Cannot load {directory}: it holds {format_list(found)}. Give the path of one.")
+    if not found:
+        raise Error(f"Cannot load {directory}: it is a directory with no safetensors checkpoint. Give a file's path.")
+    return os.path.join(directory, found[0])
 
 
 @contextlib.contextmanager

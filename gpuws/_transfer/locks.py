@@ -7,7 +7,7 @@ page are locked together as one region, which is locked anew whenever its extent
 import bisect
 import mmap
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .._errors import OutOfMemory
 from .._memory.bus import Bus, LockRefused
@@ -35,7 +35,7 @@ class Hold:
 
 @dataclass(eq=False, slots=True)
 class _Region(Hold):
-    holds: tuple[Hold, ...] = ()
+    holds: list[Hold] = field(default_factory=list)
     is_locked: bool = False
 
 
@@ -44,8 +44,8 @@ def _regions_of(holds: Iterable[Hold]) -> list[_Region]:
     for hold in sorted(holds, key=lambda hold: hold.start):
         if not regions or hold.first_page >= regions[-1].end_page:
             regions.append(_Region(hold.start, hold.end, hold.read_only))
-        last = regions[-1]
-        last.end, last.holds = max(last.end, hold.end), (*last.holds, hold)
+        regions[-1].end = max(regions[-1].end, hold.end)
+        regions[-1].holds.append(hold)
     return regions
 
 

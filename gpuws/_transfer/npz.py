@@ -7,10 +7,11 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import Any
 
+from .._units import KiB
 from . import npy
 from .ring import Bytes, Piece
 from .stored import DataFile, StoredArray
@@ -21,6 +22,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _CLUTTER = re.compile(r"/$|^__MACOSX/|(^|/)\.DS_Store$")  # What desktop archivers add.
 _ENCRYPTED = 1
 _BEST_DEFLATION = 1032  # No deflated stream grows by more than this factor.
+_INFLATED_AT_ONCE = 256 * KiB  # zipfile holds several copies of what it is asked for.
 _CRC_POLYNOMIAL = 0xEDB88320
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, OverflowError, ValueError)
 
@@ -70,12 +72,25 @@ class _StoredMember(StoredArray):
             raise self.file.damage("its checksum is wrong", self.member)
 
 
+class _Cursor:
+    """A position of its own in a file. ZipFile's members share one, on which some Pythons' threads collide."""
+
+    def __init__(self, file: DataFile, offset: int) -> None:
+        self._file, self._offset = file, offset
+
+    def read(self, nbytes: int) -> bytes:
+        data = self._file.read(self._offset, nbytes)
+        self._offset += len(data)
+        return data
+
+
 @dataclass(eq=False, kw_only=True)
 class _DeflatedMember(StoredArray):
-    """`offset` counts within the inflated member. zipfile checks the CRC with the last byte."""
+    """`offset` is that of the deflated bytes. zipfile checks the CRC with the last one."""
 
-    open: Callable[[], IO[bytes]]
-    _stream: IO[bytes] | None = None
+    header: bytes
+    entry: zipfile.ZipInfo
+    _stream: zipfile.ZipExtFile | None = None
 
     def runs(self, address: int, most: int) -> Iterator[Iterable[Piece]]:
         yield self._pieces(address, most)
@@ -83,12 +98,13 @@ class _DeflatedMember(StoredArray):
     def _read(self, start: int, staged: Bytes) -> None:
         with _reading(self.file, self.member):
             if self._stream is None:
-                self._stream = self.open()
-                self._stream.read(self.offset)
-            data = self._stream.read(staged.size)
-        if len(data) < staged.size:
-            raise self.file.damage("it ends before its array does", self.member)
-        staged.data[:] = data
+                cursor: Any = _Cursor(self.file, self.offset)
+                self._stream = zipfile.ZipExtFile(cursor, "r", self.entry)
+                self._stream.read(len(self.header))
+            for begin in range(0, staged.size, _INFLATED_AT_ONCE):
+                part = staged[begin : begin + _INFLATED_AT_ONCE]
+                if self._stream.readinto(part.data) < part.size:
+                    raise self.file.damage("it ends before its array does", self.member)
         if start + staged.size == self.nbytes:
             self._stream = None
 
@@ -129,4 +145,4 @@ class Archive:
             raise file.damage(f"its header claims {claimed:,} bytes, but it holds {held:,}", name)
         if is_stored:
             return _StoredMember(file, name, layout, offset + len(header), is_swapped, header=header, crc=entry.CRC)
-        return _DeflatedMember(file, name, layout, len(header), is_swapped, open=lambda: self._zip.open(entry))
+        return _DeflatedMember(file, name, layout, offset, is_swapped, header=header, entry=entry)

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO
@@ -17,6 +18,7 @@ from .._errors import Error
 from .._memory.backend import Array, Layout, layout_of
 from .._memory.dtypes import is_bfloat16
 from .._memory.pieces import piece_indices
+from .._memory.system import file_version
 from .._progress import Progress
 from .._units import MiB, format_size
 from . import npy, tensors
@@ -36,22 +38,31 @@ def suffix_of(path: str) -> str:
     return suffix
 
 
+def _unnamed_file(directory: str) -> IO[bytes] | None:
+    """Where the system offers one, a save that is killed leaves nothing behind."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
+            return open(os.open(directory, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[IO[bytes]]:
-    path = os.path.realpath(path)  # Write through a link, as open() would.
-    mode = None
+    mode, directory = None, os.path.dirname(path)
     with contextlib.suppress(FileNotFoundError):
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode) or not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "it exists, and is not a writable file")
-    temporary = os.path.join(os.path.dirname(path), f".gpuws-{os.urandom(6).hex()}.tmp")
+    temporary, unnamed = os.path.join(directory, f".gpuws-{os.urandom(6).hex()}.tmp"), _unnamed_file(directory)
     try:
-        with open(temporary, "xb") as file:
+        with unnamed or open(temporary, "xb") as file:
             if mode is not None:
-                os.chmod(temporary, stat.S_IMODE(mode))
+                os.chmod(file.fileno() if unnamed else temporary, stat.S_IMODE(mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if unnamed:  # Only with a descriptor does Python follow the link.
+                os.link(f"/proc/self/fd/{file.fileno()}", temporary, src_dir_fd=file.fileno())
         os.replace(temporary, path)
     finally:
         with contextlib.suppress(OSError):
@@ -63,6 +74,10 @@ class Saver:
 
     def __init__(self, path: str, arrays: Mapping[str, Array], fetch: Callable[[Array, HostArray], object]) -> None:
         self._path = path
+        directory, filename = os.path.split(path)
+        # Write through a link, as open() would; but an index must lie beside its shards.
+        is_index = suffix_of(path) == INDEX_SUFFIX
+        self._target = os.path.join(os.path.realpath(directory), filename) if is_index else os.path.realpath(path)
         self._arrays = arrays
         self._fetch = fetch
         self._total = sum(array.nbytes for array in arrays.values())
@@ -73,14 +88,14 @@ class Saver:
     def save(self, compress: bool, shard_bytes: int) -> None:
         path, suffix = self._path, suffix_of(self._path)
         try:
-            free = shutil.disk_usage(os.path.dirname(os.path.realpath(path))).free
-            if self._total > free and not compress:
+            size, _, free = shutil.disk_usage(os.path.dirname(self._target))
+            if size and self._total > free and not compress:  # Some network file systems report no size.
                 raise Error(f"it takes {format_size(self._total)}, and the disk has {format_size(free)}. Make room.")
             with self._progress:
                 if suffix == INDEX_SUFFIX:
                     self._write_shards(shard_bytes)
                 elif suffix == ".safetensors":
-                    self._write_tensors(path, list(self._arrays))
+                    self._write_tensors(self._target, list(self._arrays))
                 else:
                     self._write_numpy(suffix == ".npz", compress)
         except OSError as error:
@@ -108,7 +123,7 @@ class Saver:
         for name, array in self._arrays.items():
             if is_bfloat16(array.dtype):
                 raise Error(f"{name} is bfloat16, which NumPy's formats cannot record. Save it as .safetensors.")
-        with _replacing(self._path) as file:
+        with _replacing(self._target) as file:
             if not is_archive:
                 return self._write_npy(file, *self._arrays.values())
             with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
@@ -136,24 +151,36 @@ class Saver:
                 groups, filled = [*groups, []], 0
             groups[-1].append(name)
             filled += array.nbytes
-        directory, filename = os.path.split(self._path)
+        directory, filename = os.path.split(self._target)
         stem, mark = filename[: -len(INDEX_SUFFIX)], os.urandom(4).hex()
         shards = {f"{stem}-{n:05}-of-{len(groups):05}-{mark}.safetensors": names for n, names in enumerate(groups, 1)}
-        old = {shard for shard in _shards_of(self._path) if _OWN_SHARD.fullmatch(shard) and shard.startswith(stem)}
+        old = {shard for shard in _shards_of(self._target) if _OWN_SHARD.fullmatch(shard) and shard.startswith(stem)}
+        for other in os.listdir(directory):
+            if other.endswith(INDEX_SUFFIX) and other != filename:
+                old -= _shards_of(os.path.join(directory, other))
+        before = _identity(self._target)
         try:
             for shard, names in shards.items():
                 self._write_tensors(os.path.join(directory, shard), names)
             weight_map = {name: shard for shard, names in shards.items() for name in names}
             index = {"metadata": {"total_size": self._total}, "weight_map": weight_map}
-            with _replacing(self._path) as file:
+            with _replacing(self._target) as file:
                 file.write(json.dumps(index, indent=2).encode())
         finally:
-            for shard in (old | shards.keys()) - _shards_of(self._path):
+            # The disk is asked, because Ctrl-C may come just after the index is replaced.
+            for shard in shards if _identity(self._target) == before else old:
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(directory, shard))
 
 
+def _identity(path: str) -> tuple[int, int, int] | None:
+    with contextlib.suppress(FileNotFoundError):
+        return file_version(os.lstat(path))
+    return None
+
+
 def _shards_of(index: str) -> set[str]:
-    with contextlib.suppress(AttributeError, KeyError, OSError, TypeError, ValueError), open(index, "rb") as file:
+    is_damaged = AttributeError, KeyError, TypeError, ValueError
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError, *is_damaged), open(index, "rb") as file:
         return set(map(str, json.load(file)["weight_map"].values()))
     return set()

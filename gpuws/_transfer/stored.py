@@ -31,7 +31,8 @@ class DataFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._absolute = os.path.abspath(path)
+        # Not abspath, which is wrong about ".." after a link.
+        self._absolute = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
         self._seeking = threading.Lock()
         try:
             facts = os.stat(path)
