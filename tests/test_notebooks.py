@@ -4,7 +4,7 @@ import re
 
 import nbformat
 import pytest
-from harness import ROOT
+from harness import ROOT, require
 
 
 def run_notebook(lab, name):
@@ -37,6 +37,19 @@ def test_the_crash(lab):
     assert "samples, inside (rescued), tally (rescued)" in output
     assert (output.count("created"), output.count("reattached")) == (3, 3)
     assert float(re.search(r"finished: (\S+)", output)[1]) == pytest.approx(3.14159, abs=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.occupies_card
+def test_the_steering(lab):
+    output = run_notebook(lab, "steering.ipynb")
+    assert re.findall(r"hottest at (.*)", output) == ["x=16, y=20", "x=48, y=40"]
+    assert "<Launch of heat: running" in output and "cancelled: True" in output
+
+
+def test_the_steering_kernel_compiles(k):
+    require("cuda")
+    assert k.run(nbformat.read(ROOT / "notebooks/steering.ipynb", as_version=4).cells[2].source).startswith("heat(")
 
 
 def test_the_readmes_example(lab):

@@ -186,11 +186,11 @@ def test_an_interrupted_transfer_has_stopped_writing_when_it_raises(xp, monkeypa
 
 def test_an_interrupt_at_any_point_of_a_wait_leaves_transfers_working(ws):
     def interrupt_once(frame, event, argument):
-        if next(events) == point:
+        if not next(countdown):
             raise KeyboardInterrupt
 
     for point in range(60):
-        transfer, events = gpuws.to_device_async(np.ones(9 * MiB, "u1")), itertools.count()
+        transfer, countdown = gpuws.to_device_async(np.ones(9 * MiB, "u1")), itertools.count(point, -1)
         with contextlib.suppress(KeyboardInterrupt):
             sys.setprofile(interrupt_once)
             transfer.result()

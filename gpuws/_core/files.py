@@ -130,7 +130,7 @@ def _directory_stamp(key: str, suffixes: list[str]) -> str | None:
 
 def stamps(watch: Watch, named: Iterable[str]) -> dict[str, str]:
     """Stamp the files that were read or named, and the directories in which they were looked up."""
-    paths = watch.opened | ({os.path.normpath(os.path.expanduser(n)) for n in named if _may_be_path(n)} - watch.written)
+    paths = watch.opened | ({_tidy(os.path.expanduser(n)) for n in named if _may_be_path(n)} - watch.written)
     stamped = {path: file_stamp(path) for path in sorted(paths) if not path.startswith(_NOT_DATA)}
     found = {path: stamp for path, stamp in stamped.items() if stamp is not None}
     directories = _listings(found, watch.listed)
