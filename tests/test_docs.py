@@ -10,7 +10,16 @@ from gpuws._core.settings import WorkspaceSettings
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize(("page", "left"), [("magics.md", ["data", "q", "r", "weights"]), ("api.md", [])])
+@pytest.mark.parametrize(
+    ("page", "left"),
+    [
+        ("magics.md", ["data", "q", "r", "weights"]),
+        ("api.md", []),
+        ("data.md", ["doubled"]),
+        ("native.md", []),
+        pytest.param("kernels.md", ["a"], marks=[pytest.mark.gpu, pytest.mark.occupies_card]),
+    ],
+)
 def test_the_examples_run(k, page, left):
     k.run(*re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
     assert k.value("list(ws)") == left
