@@ -25,12 +25,14 @@ def figure(seconds, nbytes):
 
 
 def run(lab):
-    found = timings(lab, "all", HEADLINE, *SMALLER, 2 * HEADLINE)
+    found = timings(lab, "all", HEADLINE, *SMALLER)
     yield from headlines(found)
-    yield from sizes("all cores", found["sizes"])
-    yield from sizes("two cores", timings(lab, "two", *SMALLER, HEADLINE // 4)["sizes"])
     extra = found["extra memory"]
     yield "Extra host memory after these transfers", size(extra), "", "256 MiB", extra < 256 << 20
+    yield from sizes("all cores", found["sizes"])
+    yield from sizes("two cores", timings(lab, "two", *SMALLER, HEADLINE // 4)["sizes"])
+    largest = timings(lab, "sizes", 2 * HEADLINE)
+    yield from sizes("all cores", largest["sizes"])
 
 
 def headlines(found):

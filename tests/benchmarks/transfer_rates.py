@@ -1,4 +1,4 @@
-"""Times transfers in a process of its own, and prints JSON: transfer_rates.py all|two SIZE ..."""
+"""Times transfers in a process of its own, and prints JSON: transfer_rates.py all|two|sizes SIZE ..."""
 
 import contextlib
 import json
@@ -158,7 +158,9 @@ def extra_memory(nbytes):
 
 
 def main(mode, *sizes):
-    found = {"sizes": {"upload": {}, "download": {}, "npy": {}}, "extra memory": extra_memory(int(sizes[0]))}
+    found = {"sizes": {"upload": {}, "download": {}, "npy": {}}}
+    if mode == "all":
+        found["extra memory"] = extra_memory(int(sizes[0]))
     for nbytes in map(int, sizes):
         source = data(nbytes)
         basic = basics(source)
