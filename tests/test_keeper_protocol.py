@@ -12,6 +12,7 @@ from harness import ROOT, eventually
 
 from gpuws._keeper import protocol, rendezvous
 from gpuws._keeper.holdings import Holdings
+from gpuws._memory.host import new_memfd
 
 RECORDING = json.loads((ROOT / "tests/keeper_v1.json").read_text())
 HELLO = {"op": "hello", "versions": [1]}
@@ -69,7 +70,7 @@ def wire(lab):
 def replay(wire, conversation):
     for step in conversation:
         if "contents" in step:
-            descriptor = os.memfd_create("recorded")
+            descriptor = new_memfd()
             os.ftruncate(descriptor, step["send"]["block"]["size"])
             for offset, data in step["contents"].items():
                 os.pwrite(descriptor, bytes.fromhex(data), int(offset))

@@ -21,6 +21,7 @@ from .bus import HostBus
 from .pieces import piece_indices
 
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -30,6 +31,14 @@ def _map(descriptor: int, size: int, flags: int, address: int = 0) -> int:
     if mapped == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return mapped
+
+
+def new_memfd() -> int:
+    """Through libc, because conda's Python is built without `os.memfd_create`."""
+    descriptor: int = system.libc().memfd_create(b"gpuws", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _unnamed_file(directory: str) -> int:
@@ -53,7 +62,7 @@ class HostBackend(Backend):
     cards: tuple[str, ...] = (HOST_CARD,)
 
     def __init__(self, shareable: bool) -> None:
-        self.shareable = shareable and sys.platform == "linux" and hasattr(os, "memfd_create")
+        self.shareable = shareable and sys.platform == "linux" and hasattr(system.libc(), "memfd_create")
 
     def create(self, size: int, device: int) -> Block:
         system.require_ram(size)
@@ -76,7 +85,7 @@ class HostBackend(Backend):
         if not self.shareable:
             return None
         try:
-            descriptor = os.memfd_create("gpuws")
+            descriptor = new_memfd()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOSYS, errno.EPERM):
                 return None
@@ -107,7 +116,7 @@ class HostBackend(Backend):
             system.require_ram(block.size)
         descriptor = None
         try:
-            descriptor = _unnamed_file(directory) if parked else os.memfd_create("gpuws")
+            descriptor = _unnamed_file(directory) if parked else new_memfd()
             os.posix_fallocate(descriptor, 0, block.size)
             unwritten = self.make_owner(block.address, block.size).data
             while unwritten:

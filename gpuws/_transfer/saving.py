@@ -42,7 +42,8 @@ def _unnamed_file(directory: str) -> IO[bytes] | None:
     """Where the system offers one, a save that is killed leaves nothing behind."""
     with contextlib.suppress(OSError):
         if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
-            return open(os.open(directory, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            unnamed = getattr(os, "O_TMPFILE", 0o20000000 | os.O_DIRECTORY)  # conda's Python lacks the name.
+            return open(os.open(directory, unnamed | os.O_WRONLY, 0o666), "wb")
     return None
 
 
