@@ -253,17 +253,16 @@ def _silence_destructors() -> None:
     """After a fatal error every CuPy destructor fails, and each would print that error again."""
     # Only closure variables are used below: module globals are gone by the time these run at exit.
     repeats = (cupy.cuda.driver.CUDADriverError, cupy.cuda.runtime.CUDARuntimeError)
-    is_subclass, get_frame = issubclass, sys._getframe
+    is_subclass = issubclass
     report_unraisable, report_uncaught = sys.unraisablehook, sys.excepthook
-    is_finalizing = sys.is_finalizing
 
     def unraisable(details: Any) -> None:
         if not is_subclass(details.exc_type, repeats):
             report_unraisable(details)
 
     def uncaught(kind: Any, error: Any, traceback: Any) -> None:
-        # Cython reports a destructor's error here too. A script's own last error has no caller.
-        from_destructor = is_finalizing() or get_frame().f_back is not None
+        # Cython reports a destructor's error here too. A script's own last error starts in Python code.
+        from_destructor = traceback is None or traceback.tb_frame.f_code.co_filename.endswith(".pyx")
         if not (from_destructor and is_subclass(kind, repeats)):
             report_uncaught(kind, error, traceback)
 
