@@ -227,5 +227,5 @@ def test_a_script_that_ruined_its_context_exits_cleanly_and_is_rescued(lab):
     except RuntimeError: pass
     """
     lab.script(SCRIPT + textwrap.dedent(ruin), GPUWS_WORKSPACE="job")
-    check = "import gpuws; ws = gpuws.workspace(); print(float(ws['counter'][0]), ws.snapshot().arrays[0].rescued)"
-    assert lab.script(check, GPUWS_WORKSPACE="job") == "1.0 True"
+    check = "import gpuws; ws = gpuws.workspace(); print(ws.snapshot().arrays[0].rescued, float(ws['counter'][0]))"
+    assert lab.script(check, GPUWS_WORKSPACE="job") == "True 1.0"

@@ -25,8 +25,8 @@ _REFUSALS = {
 
 
 class _StreamQueue:
-    def __init__(self) -> None:
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         _runtime.memcpyAsync(target, source, nbytes, _ANY_DIRECTION, self._stream.ptr)
@@ -83,7 +83,7 @@ class CudaBus(Bus):
         return True
 
     def new_queue(self) -> CopyQueue:
-        return _StreamQueue()
+        return _StreamQueue(self._context().new_stream())
 
     def stream_fence(self) -> Fence:
         return _StreamFence()
@@ -93,7 +93,7 @@ class CudaBus(Bus):
         streams = vars(self._this_thread)
         if str(device) not in streams:
             cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-            streams[str(device)] = cupy.cuda.Stream(non_blocking=True)
+            streams[str(device)] = self._context().new_stream()
             streams[str(device)].use()
 
     def map_lockable(self, nbytes: int) -> mmap.mmap:

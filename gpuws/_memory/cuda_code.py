@@ -85,9 +85,12 @@ class CudaCode:
         check(cu.cuCtxSetCurrent(self._context(_runtime.getDevice()).handle))
         return True
 
-    def side_stream(self) -> Any:
+    def reserve_streams(self, device: int) -> None:
+        self._context(device).reserve_streams()
+
+    def side_stream(self, device: int) -> Any:
         """A stream that starts after the current one's work so far, and that nothing waits for."""
-        stream = cupy.cuda.Stream(non_blocking=True)
+        stream = self._context(device).new_stream()
         stream.wait_event(cupy.cuda.get_current_stream().record())
         return stream
 

@@ -12,6 +12,7 @@ from .bus import Fence
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _CONTEXT_EVENTS_SINCE = 12050
+_SPARE_STREAMS = 44  # For the threads of both rings, and a few channels.
 
 # After one of these, every call in the context fails until the process ends.
 _FATAL = {214, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721}
@@ -43,6 +44,7 @@ class Context:
     def __init__(self, device: int) -> None:
         self.handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(device))))
         self.spare_events: list[Any] = []
+        self._spare_streams: list[Any] = []
         self._has_context_events = check(cu.cuDriverGetVersion()) >= _CONTEXT_EVENTS_SINCE
         with self:
             self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
@@ -52,6 +54,18 @@ class Context:
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
+
+    def reserve_streams(self) -> None:
+        """Now and then the driver has to make room for a new stream, and waits for every running kernel to do so."""
+        while len(self._spare_streams) < _SPARE_STREAMS:
+            self._spare_streams.append(cupy.cuda.Stream(non_blocking=True))
+
+    def new_stream(self) -> Any:
+        """One that waits for no other. Like `reserve_streams`, this needs the device to be CuPy's current one."""
+        try:
+            return self._spare_streams.pop()
+        except IndexError:
+            return cupy.cuda.Stream(non_blocking=True)
 
     def fence(self) -> Fence:
         return EventFence(self) if self._has_context_events else ThreadFence(self)

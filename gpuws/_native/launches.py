@@ -221,9 +221,11 @@ class Launches:
             start(_stream_pointer(launch._stream), b"")
             return launch
         self._reap_oldest()
+        if cooperates and not any(launch._cooperates for launch in list(self.running)):
+            code.reserve_streams(device)  # It may never end, and transfers must be able to go on beside it.
         has_own_stream = runs_aside and stream is None
         if stream is None:
-            stream = code.side_stream() if runs_aside else code.current_stream()
+            stream = code.side_stream(device) if runs_aside else code.current_stream()
         launch, pointer = Launch(self, name, stream, device), _stream_pointer(stream)
         launch._kept, launch._cooperates = kept, cooperates
         # Work that waits for an idle device must not begin just as a kernel that may never end does.
