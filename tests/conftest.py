@@ -1,6 +1,7 @@
 import contextlib
 import fcntl
 import os
+import signal
 import tempfile
 
 import pytest
@@ -16,6 +17,12 @@ for _name, _trait in gpuws.workspace().traits(config=True).items():
 sys.last_traceback = sys.last_value = sys.last_exc = get_ipython().InteractiveTB.tb = None
 %reset -f
 """
+
+
+def pytest_configure():
+    # A shell script's background job inherits an ignored Ctrl-C, and would pass it on to the processes under test.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():
