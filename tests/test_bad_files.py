@@ -20,7 +20,7 @@ from harness import MiB, require
 from numpy.lib import format as npy_format
 
 import gpuws
-from gpuws._transfer import stored
+from gpuws._transfer import saving, stored
 
 pytestmark = pytest.mark.usefixtures("ws")
 
@@ -253,6 +253,7 @@ def test_saving_where_no_file_can_be(tmp_path):
 
 
 def test_a_save_that_fails_for_want_of_descriptors_or_is_killed_leaves_the_old_files_alone(lab, tmp_path):
+    (saving._unnamed_file(tmp_path) or pytest.skip("needs a file system with O_TMPFILE")).close()
     script = """
     import os, resource, gpuws
     from gpuws._transfer.saving import Saver

@@ -167,7 +167,7 @@ def test_bad_input_is_refused(ws, call, message):
 
 
 def test_the_total_is_listed(k):
-    k.run("locked = gpuws.pinned(3 << 20, 'u1')")
+    k.run("ws._storage.idle.finish(10);", "locked = gpuws.pinned(3 << 20, 'u1')")
     assert "3.0 MiB of host memory pinned" in k.run("%gpu ls") and "3.0 MiB of at most" in k.run("%gpu doctor")
 
 
