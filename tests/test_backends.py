@@ -68,6 +68,8 @@ def memory(request):
 @pytest.mark.counts_memory
 def test_memory_goes_back_to_the_system_with_the_last_view(memory):
     source = np.ones(BIG, "u1")
+    memory.array(source)  # The ring's streams take device memory too, once.
+    memory.settle()
     before = memory.in_use()
     array = memory.array(source)
     assert type(array) is memory.backend.xp.ndarray
