@@ -142,12 +142,16 @@ class Storage:
         if self.guest is not None:
             self.guest.tend()
         self.idle.run()
-        while self.heap.has_dropped() or self.heap.pending or self.link.is_behind():
+        while self._is_unsettled():
             with self.transaction():
                 self._release(may_fence=True)
             if time.monotonic() > self.heap.last_fenced + IDLE_GRACE_SECONDS:
                 return
             time.sleep(0)
+
+    def _is_unsettled(self) -> bool:
+        with self.lock:  # The housekeeping thread may be halfway through a release, with nothing listed.
+            return bool(self.heap.has_dropped() or self.heap.pending or self.link.is_behind())
 
     def _release(self, may_fence: bool) -> None:
         self._notice_drops()
