@@ -4,7 +4,7 @@ import re
 
 import nbformat
 import pytest
-from harness import ROOT, require
+from harness import BACKEND, ROOT, require
 
 
 def run_notebook(lab, name):
@@ -50,6 +50,22 @@ def test_the_steering(lab):
 def test_the_steering_kernel_compiles(k):
     require("cuda")
     assert k.run(nbformat.read(ROOT / "notebooks/steering.ipynb", as_version=4).cells[2].source).startswith("heat(")
+
+
+def test_the_model(lab):
+    require("torch")
+    cells = [
+        c.source for c in nbformat.read(ROOT / "notebooks/model.ipynb", as_version=4).cells if c.cell_type == "code"
+    ]
+    setup, load, predict, crash, clean_up = cells
+    setup = setup.replace("= 4, 512", "= 64, 4096") if BACKEND == "cuda" else setup
+    k = lab.kernel(load=False)
+    assert k.run(setup, load).endswith("created")
+    output, failed = k.run(predict), k.attempt(crash)
+    assert failed.error and ("weights will be waiting" in failed.stdout) == (BACKEND == "cuda")
+    k.restart()
+    assert k.run(setup, load).endswith("reattached") and k.run(predict) == output
+    assert k.run(clean_up) == "freed weights"
 
 
 def test_the_readmes_example(lab):

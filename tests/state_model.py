@@ -1,0 +1,74 @@
+"""What the manual says should happen to arrays, as plain data. The state machine holds a real kernel to it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Memory:
+    is_large: bool
+    declared: int
+    value: int
+
+    @property
+    def is_modified(self):
+        return self.value != self.declared
+
+
+@dataclass
+class Entry:
+    memory: Memory
+    kept: bool
+    waiting: bool = False
+    rescued: bool = False
+
+
+class Model:
+    def __init__(self):
+        self.entries = {}
+        self.variables = {}  # Declared names and views alike.
+
+    def large_arrays(self):
+        reachable = {*self.variables.values(), *(entry.memory for entry in self.entries.values())}
+        return sum(memory.is_large for memory in reachable)
+
+    def declare(self, name, is_large, value, keep, fresh):
+        """Return a word of the status line or of the refusal."""
+        old = self.entries.get(name)
+        is_same = old and (old.memory.is_large, old.memory.declared) == (is_large, value)
+        if old and not fresh and old.memory.is_modified:
+            if old.waiting and old.rescued and not old.kept:
+                return "half-written"
+            if old.kept and not is_same:
+                return "not rebuilt"
+        if is_same and not fresh:
+            status, old.kept = "reattached" if old.waiting else "reused", old.kept or keep
+        else:
+            status = "rebuilt" if old and not (old.waiting and fresh) else "created"
+            self.entries[name] = Entry(Memory(is_large, value, value), keep or bool(old and old.kept))
+        self.restore(name)
+        return status
+
+    def restore(self, name):
+        self.entries[name].waiting = False
+        self.variables[name] = self.entries[name].memory
+
+    def delete(self, name):
+        del self.variables[name]
+        if name in self.entries and not self.entries[name].kept:
+            del self.entries[name]
+
+    def unkeep(self, name):
+        self.entries[name].kept = False
+        if name not in self.variables and not self.entries[name].waiting:
+            del self.entries[name]
+
+    def free(self, name):
+        del self.entries[name]
+        self.variables.pop(name, None)
+
+    def restart(self, crash):
+        self.variables.clear()
+        self.entries = {name: e for name, e in self.entries.items() if crash or e.kept or (e.waiting and e.rescued)}
+        for entry in self.entries.values():
+            entry.rescued = entry.rescued if entry.waiting else crash
+            entry.waiting = True

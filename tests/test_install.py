@@ -1,0 +1,53 @@
+"""Installing in a clean environment, from each kind of source. It needs a package index."""
+
+import os
+import subprocess
+import sys
+import venv
+
+import nbformat
+import pytest
+from harness import ROOT
+
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("GPUWS_REQUIRE_ALL"), reason="needs a package index: GPUWS_REQUIRE_ALL=1"),
+    pytest.mark.timeout(1200),
+]
+CHECK = """
+import importlib.metadata, pathlib, gpuws
+package = pathlib.Path(gpuws.__file__).parent
+print(package, *(path.name for path in package.rglob("*") if path.is_file()), sep="\\n")
+"""
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", directory, ROOT], check=True, capture_output=True)
+    (wheel,), (sdist,) = directory.glob("*.whl"), directory.glob("*.tar.gz")
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_the_tour_runs_and_every_file_is_there(lab, sources, tmp_path, kind):
+    venv.create(tmp_path / "env", with_pip=True)
+    programs = tmp_path / "env/bin"
+    env = lab.env | {"PYTHONPATH": "", "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "GPUWS_BACKEND": "auto"}
+
+    def run(program, *arguments):
+        finished = subprocess.run(
+            [programs / program, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
+
+    run("pip", "install", f"gpuws @ {sources[kind]}", "nbconvert")
+    package, *names = run("python", "-c", CHECK).splitlines()
+    assert package.startswith(str(tmp_path))
+    assert {"py.typed", "gpuws.cuh", *os.listdir(ROOT / "nbextension")} <= set(names)
+    assert "backend" in run("gpuws", "doctor")
+    assert "created" in run("ipython", "--ext=gpuws", "-c", "%gpu a = [1]")
+    run("jupyter", "nbconvert", "--execute", "--to=notebook", f"--output-dir={tmp_path}", ROOT / "notebooks/tour.ipynb")
+    assert "reused (modified" in str(nbformat.read(tmp_path / "tour.ipynb", as_version=4))
+    run("jupyter", "nbconvert", "--to=html", "tour.ipynb")
+    assert "host backend" in (tmp_path / "tour.html").read_text()

@@ -1,0 +1,191 @@
+"""Random sessions in a real kernel, held to a plain model for contents and to the system's count for memory.
+
+GPUWS_STRESS_STEPS sets the length of the run.
+"""
+
+import contextlib
+import itertools
+import os
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from harness import BACKEND, BIG, PRELUDE, MiB, eventually, memory_in_use
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from state_model import Model
+
+STEPS = int(os.environ.get("GPUWS_STRESS_STEPS", 500))
+STEPS_BETWEEN_RESTARTS = 60 if STEPS < 5000 else 200
+LARGE = BIG if BACKEND == "cuda" else 32 * MiB  # Slabs and the driver's own use must round to nothing.
+START = f"""{PRELUDE}
+def fail(array): head = array[:1]; raise ValueError
+def ends(array): return int(array[0]), int(array[-1])
+%gpu warm = xp.full({LARGE}, 1, 'u1')
+warm[...] = ends(warm)[0]; del warm
+"""
+RELOADS = (
+    "%reload_ext gpuws",
+    "import gpuws, importlib; importlib.reload(gpuws);",
+    "[sys.modules.pop(m) for m in list(sys.modules) if m.startswith('gpuws')]\n%reload_ext gpuws",
+)
+NAMES, VALUES, PICKS = st.sampled_from("abc"), st.integers(0, 2), st.integers(0, 59)
+
+
+def memfd_bytes(pids):
+    """What Linux says that these processes hold open or mapped. Other programs do not disturb it."""
+    sizes = {}
+    for process in (Path(f"/proc/{pid}") for pid in pids if pid):
+        with contextlib.suppress(OSError):
+            for span, *_, inode, _, _ in (
+                line.split() for line in (process / "maps").read_text().splitlines() if "memfd:gpuws" in line
+            ):
+                sizes[int(inode)] = int(span.split("-")[1], 16) - int(span.split("-")[0], 16)
+            for link in (process / "fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if "memfd:gpuws" in os.readlink(link):
+                        sizes[link.stat().st_ino] = link.stat().st_size
+    return sum(sizes.values())
+
+
+def pick(options, number):
+    return sorted(options)[number % len(options)]
+
+
+class Bench:
+    """One kernel for all of the sessions."""
+
+    def __init__(self, lab):
+        self.lab, self.k, self.steps, self._keeper = lab, lab.kernel(load=False), 0, None
+        self.cells = Counter()
+        self.k.run(START)
+        self._idle = memory_in_use()
+
+    def bytes_in_use(self):
+        if BACKEND == "cuda":
+            return memory_in_use() - self._idle
+        if self._keeper is None or not os.path.exists(f"/proc/{self._keeper}/fd/0"):
+            self._keeper = self.lab.keeper()
+        return memfd_bytes([self.k.pid, self._keeper])
+
+
+has_variables = precondition(lambda self: self.model.variables)
+has_entries = precondition(lambda self: self.model.entries)
+
+
+class Session(RuleBasedStateMachine):
+    def __init__(self, bench):
+        super().__init__()
+        self.bench, self.k, self.model, self.calm_steps = bench, bench.k, Model(), 0
+
+    def teardown(self):
+        self.k.run("%gpu free --all", "%reset_selective -f ^(a|b|c|view.)$")
+
+    @rule(name=NAMES, is_large=st.booleans(), value=VALUES, keep=st.booleans(), fresh=st.sampled_from([0, 0, 0, 1]))
+    def declare(self, name, is_large, value, keep, fresh):
+        flags = "--keep " * keep + "--fresh " * fresh
+        result = self.k.attempt(f"%gpu {flags}{name} = xp.full({LARGE if is_large else 9}, {value}, 'u1')")
+        expected = self.model.declare(name, is_large, value, keep, fresh)
+        self.bench.cells[expected] += 1
+        assert expected in result.text + result.traceback
+
+    @has_entries
+    @rule(number=PICKS)
+    def run_again(self, number):
+        name = pick(self.model.entries, number)
+        memory = self.model.entries[name].memory
+        self.declare(name, memory.is_large, memory.declared, False, False)
+
+    @has_variables
+    @rule(number=PICKS, value=VALUES)
+    def write(self, number, value):
+        name = pick(self.model.variables, number)
+        self.k.run(f"{name}[...] = {value}; ends({name});")
+        self.model.variables[name].value = value
+
+    @has_variables
+    @rule(number=PICKS, view=st.sampled_from(["view0", "view1"]))
+    def view(self, number, view):
+        name = pick(self.model.variables, number)
+        self.k.run(f"{view} = {name}[:]")
+        self.model.variables[view] = self.model.variables[name]
+
+    @has_variables
+    @rule(number=PICKS, form=st.sampled_from(["{}[:3]", "[{{'in': {}[:3]}}]"]))
+    def show(self, number, form):
+        assert "array(" in self.k.run(form.format(pick(self.model.variables, number)))
+
+    @has_variables
+    @rule(number=PICKS, form=st.sampled_from(["fail({})", "{}.shpe"]))
+    def fail(self, number, form):
+        assert self.k.attempt(form.format(pick(self.model.variables, number))).error in ("ValueError", "AttributeError")
+
+    @has_variables
+    @rule(number=PICKS)
+    def delete(self, number):
+        name = pick(self.model.variables, number)
+        self.k.run(f"del {name}")
+        self.model.delete(name)
+
+    @has_entries
+    @rule(number=PICKS, command=st.sampled_from(["keep", "unkeep", "free", "restore", "park", "unpark"]))
+    def command(self, number, command):
+        name = pick(self.model.entries, number)
+        self.bench.cells[command] += 1
+        self.k.run(f"%gpu {command} {name}")
+        if command == "keep":
+            self.model.entries[name].kept = True
+        elif "park" not in command:
+            getattr(self.model, command)(name)
+
+    @precondition(lambda self: self.calm_steps % 10 == 5)
+    @rule(cell=st.sampled_from(RELOADS))
+    def reload(self, cell):
+        self.bench.cells["reload"] += 1
+        self.k.run(cell)
+
+    @precondition(lambda self: self.calm_steps >= STEPS_BETWEEN_RESTARTS // 2)
+    @rule(crash=st.booleans())
+    def restart(self, crash):
+        self.bench.cells["kill" if crash else "restart"] += 1
+        self.k.restart(crash)
+        self.k.run(START)
+        self.model.restart(crash)
+        self.calm_steps = -STEPS_BETWEEN_RESTARTS // 2
+
+    @invariant()
+    def agrees_with_the_model(self):
+        self.bench.steps += 1
+        self.calm_steps += 1
+        model = self.model
+        in_use = self.bench.bytes_in_use()  # Before the snapshot, which would itself tidy up.
+        contents, rows, parked = self.k.value(
+            f"({{n: ends(globals()[n]) for n in {list(model.variables)}}}, "
+            "{a.name: a.kept for a in ws.snapshot().arrays if not a.dropped}, ws.snapshot().parked_bytes)"
+        )
+        assert contents == {name: (memory.value,) * 2 for name, memory in model.variables.items()}
+        assert rows == {name: entry.kept for name, entry in model.entries.items()}
+        if BACKEND == "cuda":  # Memory goes back once earlier device work has ended.
+            eventually(lambda: round((self.bench.bytes_in_use() + parked) / LARGE) == model.large_arrays(), 2)
+        else:
+            assert round((in_use + parked) / LARGE) == model.large_arrays()
+
+
+@pytest.mark.counts_memory
+@pytest.mark.timeout(300 + STEPS)
+def test_random_sessions(lab):
+    bench = Bench(lab)
+    options = settings(
+        max_examples=min(STEPS // STEPS_BETWEEN_RESTARTS, 20),
+        stateful_step_count=STEPS_BETWEEN_RESTARTS * 2,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    for number in itertools.takewhile(lambda _: bench.steps < STEPS, itertools.count()):
+        run_state_machine_as_test(seed(number)(lambda: Session(bench)), settings=options)
+    print(bench.steps, "steps:", dict(bench.cells))
+    assert bench.cells["restart"] and bench.cells["kill"]
+    assert bench.k.value("ws.snapshot().device_bytes") == 0

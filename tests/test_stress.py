@@ -1,0 +1,88 @@
+"""Interrupts at random moments, finalizers at awkward ones, and long runs."""
+
+import ast
+import textwrap
+
+import pytest
+
+START = """
+import contextlib, gc, random, signal, sys, threading, time, gpuws, numpy as np, psutil
+ws, xp = gpuws.workspace(), gpuws.xp
+"""
+INTERRUPTS = """
+from IPython import InteractiveShell
+shell = InteractiveShell.instance(); shell.extension_manager.load_extension("gpuws")
+def gpu(line): shell.run_line_magic("gpu", line)
+for value in (1, 2): np.save(f"{value}.npy", np.full(20 << 20 if value == 1 else 9, value, "u1"))
+signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+sys.unraisablehook = lambda details: None  # Python reports an interrupt that lands in a finalizer.
+chance, interrupted, usual = random.Random(0), 0, 1.0
+sys.stdout = open("statuses", "w")
+for round in range(200):
+    gpu("load --keep a 1.npy"); gpu("unpark a")
+    start = time.perf_counter()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1.2 * usual) if round else 0)
+        gpu(LINE)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        usual = min(usual, time.perf_counter() - start)
+    except KeyboardInterrupt:
+        interrupted += 1
+    assert ("a" in ws) == ("a" in shell.user_ns)
+    if "a" in ws:
+        assert ws["a"] is shell.user_ns["a"] and int(ws["a"].min()) == int(ws["a"].max()) == 1 + (ws["a"].size == 9)
+gpu("free --all"); ws.trim(); ws._storage.idle.finish(10)
+state = ws.snapshot()
+print(interrupted > 10, state.device_bytes, state.parked_bytes, state.pinned_bytes, state.arrays, file=sys.__stdout__)
+"""
+
+
+def run(lab, code, **env):
+    return lab.script(START + textwrap.dedent(code), **env)
+
+
+@pytest.mark.parametrize("line", ["load --fresh a 1.npy", "load a 2.npy", "park a", "free a"])
+def test_an_interrupt_at_any_moment_leaves_a_whole_array_and_leaks_nothing(lab, line):
+    assert run(lab, f"LINE = {line!r}{INTERRUPTS}", GPUWS_WORKSPACE="interrupts") == "True 0 0 0 ()"
+
+
+def test_finalizers_may_fire_while_the_lock_is_held(lab):
+    """A collection at every few allocations lands them inside each of gpuws's critical sections."""
+    code = """
+    def doomed(array):
+        cycle = [array]; cycle.append(cycle)
+    storage = ws._storage
+    with storage.transaction():
+        doomed(ws.declare("by_this_thread", lambda: xp.ones(1 << 20))); gc.collect()
+        doomed(ws.declare("by_another", lambda: xp.ones(9)))
+        collector = threading.Thread(target=gc.collect); collector.start(); collector.join(20)
+        assert not collector.is_alive()
+    gc.freeze(); gc.set_threshold(3, 2, 2)
+    live = {}
+    for n in range(600):
+        live[n % 7] = n, ws.declare(f"a{n}", lambda: xp.full(9 if n % 5 else 1 << 18, n))
+        doomed(live[n % 7][1]); doomed(gpuws.pinned(9))
+        assert all(int(array[-1]) == value for value, array in live.values())
+    live.clear(); ws.trim(); storage.idle.finish(10)
+    print(ws.snapshot().device_bytes, ws.snapshot().pinned_bytes)
+    """
+    assert run(lab, code, GPUWS_WORKSPACE="finalizers") == "0 0"
+
+
+def test_a_hundred_thousand_rounds_leave_the_process_as_it_was(lab):
+    code = """
+    def rounds(numbers):
+        for n in numbers:
+            ws.declare(f"a{n}", lambda: xp.empty(9 if n % 100 else 2 << 20, "u1"))
+        ws.trim()
+        processes = psutil.Process(), psutil.Process(gpuws._keeper.client.survey(ws.runtime_dir)[0])
+        return np.array([(*p.memory_info()[:2], p.num_fds(), p.num_threads()) for p in processes])
+    anchor = ws.declare("anchor", lambda: xp.ones(9))
+    before, after = rounds(range(5000)), rounds(range(5000, 105_000))
+    print((after - before).tolist())
+    """
+    process = lab.spawn("-c", START + textwrap.dedent(code), GPUWS_WORKSPACE="rounds")
+    stdout, stderr = process.communicate(timeout=280)
+    own, keepers = ast.literal_eval(stdout or pytest.fail(stderr))
+    for ram, address_space, descriptors, threads in (own, keepers):
+        assert max(ram, address_space) < 4 << 20 and descriptors == threads == 0
