@@ -70,5 +70,4 @@ class Model:
         self.variables.clear()
         self.entries = {name: e for name, e in self.entries.items() if crash or e.kept or (e.waiting and e.rescued)}
         for entry in self.entries.values():
-            entry.rescued = entry.rescued if entry.waiting else crash
-            entry.waiting = True
+            entry.waiting, entry.rescued = True, entry.rescued or not entry.kept

@@ -202,6 +202,13 @@ def test_a_card_is_matched_by_its_uuid(lab):
     assert lab.script(SCRIPT, GPUWS_WORKSPACE="job", CUDA_VISIBLE_DEVICES=card) == "2.0"
 
 
+def test_a_waiting_array_that_is_no_longer_kept_goes_with_a_deliberate_exit(lab):
+    start = "import gpuws; ws = gpuws.workspace(); "
+    lab.script(start + "ws.declare('a', lambda: [1], keep=True)", GPUWS_WORKSPACE="job")
+    assert lab.script(start + "ws.unkeep('a'); print(list(ws))", GPUWS_WORKSPACE="job") == "['a']"
+    assert lab.script(start + "print(list(ws))", GPUWS_WORKSPACE="job") == "[]"
+
+
 @pytest.mark.gpu
 def test_a_fatal_error_is_said_once_and_a_restart_rescues_the_arrays(lab, tmp_path):
     k = lab.kernel()

@@ -186,6 +186,6 @@ def test_random_sessions(lab):
     )
     for number in itertools.takewhile(lambda _: bench.steps < STEPS, itertools.count()):
         run_state_machine_as_test(seed(number)(lambda: Session(bench)), settings=options)
-    print(bench.steps, "steps:", dict(bench.cells))
+        print(bench.steps, "steps:", dict(bench.cells), flush=True)
     assert bench.cells["restart"] and bench.cells["kill"]
     assert bench.k.value("ws.snapshot().device_bytes") == 0

@@ -74,7 +74,7 @@ class Holding:
         """Start the clocks. A rescued array that was never claimed stays on the clock it has."""
         self.client = None
         if deliberate:
-            self.drop([name for name, a in self.arrays.items() if not a["kept"] and not a["waiting"]])
+            self.drop([n for n, a in self.arrays.items() if not (a["kept"] or (a["waiting"] and a["rescued"]))])
         for array in self.arrays.values():
             array["waiting"] = True
             array["rescued"] |= not array["kept"]
