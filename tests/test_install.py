@@ -41,7 +41,7 @@ def test_the_tour_runs_and_every_file_is_there(lab, sources, tmp_path, kind):
         assert finished.returncode == 0, finished.stderr
         return finished.stdout
 
-    run("pip", "install", f"gpuws @ {sources[kind]}", "nbconvert")
+    run("pip", "install", sources[kind], "nbconvert")
     package, *names = run("python", "-c", CHECK).splitlines()
     assert package.startswith(str(tmp_path))
     assert {"py.typed", "gpuws.cuh", *os.listdir(ROOT / "nbextension")} <= set(names)

@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -119,14 +119,20 @@ class Ledger:
         self.departed: deque[str] = deque(maxlen=1000)  # Recent names whose memory is back.
         self.version = 0
         self._on_change = on_change
+        self._on_block: dict[Block, dict[Member, Entry]] = {}
 
     def entries(self) -> Iterator[Entry]:
         yield from list(self.current.values())
         yield from list(self.retired.values())
 
+    def entries_on(self, blocks: Iterable[Block]) -> list[Entry]:
+        """Those that have live members there."""
+        return list(dict.fromkeys(entry for block in blocks for entry in self._on_block.get(block, {}).values()))
+
     def add(self, entry: Entry) -> None:
         for member in entry.members:
             member.span.user = entry, member
+            self._on_block.setdefault(member.span.block, {})[member] = entry
         self.current[entry.name] = entry
         self.changed(entry)
 
@@ -162,6 +168,8 @@ class Ledger:
             return
         entry, member = span.user
         member.state, member.holders = "pending", ()
+        if (neighbours := self._on_block.get(span.block, {})).pop(member, None) and not neighbours:
+            del self._on_block[span.block]
         self.touch(entry)
         if entry.fate is None and not any(other.state == "live" for other in reversed(entry.members)):
             self.retire(entry, "dropped")

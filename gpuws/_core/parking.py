@@ -37,9 +37,8 @@ class Parking:
         return None
 
     def entries_on(self, blocks: Iterable[Block]) -> list[Entry]:
-        wanted = set(blocks)
         with self._storage.lock:
-            return [entry for entry in self._storage.ledger.entries() if not wanted.isdisjoint(entry.blocks())]
+            return self._storage.ledger.entries_on(blocks)
 
     def park(self, blocks: list[Block], automatic: bool = False) -> list[Block]:
         """Park those of `blocks` that are on the device, and return them."""

@@ -30,7 +30,8 @@ class Recipe(NamedTuple):
 
     def evaluate(self, namespace: dict[str, Any], defaults: dict[str, Any]) -> list[Any]:
         """Return one value for each name. Nothing is assigned in `namespace`."""
-        scope = defaults | namespace
+        scope = dict(namespace)  # A plain copy is several times quicker than a merge.
+        scope.update({name: value for name, value in defaults.items() if name not in scope})
         for name in set(self.names) - self.reads.globals if self.is_body else ():
             scope.pop(name, None)
         try:
