@@ -31,7 +31,8 @@ def test_every_link_leads_somewhere():
             assert (page.parent / target).exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+                slugs = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+                assert anchor in slugs, (page.name, anchor)
 
 
 def test_every_setting_is_documented():
