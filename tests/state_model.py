@@ -26,6 +26,7 @@ class Model:
     def __init__(self):
         self.entries = {}
         self.variables = {}  # Declared names and views alike.
+        self.dropped = {}  # Entries whose names are gone. A view may still hold their memory.
 
     def large_arrays(self):
         reachable = {*self.variables.values(), *(entry.memory for entry in self.entries.values())}
@@ -44,6 +45,7 @@ class Model:
             status, old.kept = "reattached" if old.waiting else "reused", old.kept or keep
         else:
             status = "rebuilt" if old and not (old.waiting and fresh) else "created"
+            self.dropped.pop(name, None)
             self.entries[name] = Entry(Memory(is_large, value, value), keep or bool(old and old.kept))
         self.restore(name)
         return status
@@ -55,19 +57,21 @@ class Model:
     def delete(self, name):
         del self.variables[name]
         if name in self.entries and not self.entries[name].kept:
-            del self.entries[name]
+            self.dropped[name] = self.entries.pop(name)
 
     def unkeep(self, name):
         self.entries[name].kept = False
         if name not in self.variables and not self.entries[name].waiting:
-            del self.entries[name]
+            self.dropped[name] = self.entries.pop(name)
 
     def free(self, name):
         del self.entries[name]
         self.variables.pop(name, None)
 
     def restart(self, crash):
+        self.entries |= {name: e for name, e in self.dropped.items() if e.memory in self.variables.values()}
         self.variables.clear()
+        self.dropped.clear()
         self.entries = {name: e for name, e in self.entries.items() if crash or e.kept or (e.waiting and e.rescued)}
         for entry in self.entries.values():
             entry.waiting, entry.rescued = True, entry.rescued or not entry.kept

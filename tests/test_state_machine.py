@@ -1,6 +1,6 @@
 """Random sessions in a real kernel, held to a plain model for contents and to the system's count for memory.
 
-GPUWS_STRESS_STEPS sets the length of the run.
+GPUWS_STRESS_STEPS sets the length of the run, and GPUWS_STRESS_SEED its first seed.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from state_model import Model
 
 STEPS = int(os.environ.get("GPUWS_STRESS_STEPS", 500))
+FIRST_SEED = int(os.environ.get("GPUWS_STRESS_SEED", 0))
 STEPS_BETWEEN_RESTARTS = 60 if STEPS < 5000 else 200
 LARGE = BIG if BACKEND == "cuda" else 32 * MiB  # Slabs and the driver's own use must round to nothing.
 START = f"""{PRELUDE}
@@ -184,7 +185,7 @@ def test_random_sessions(lab):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    for number in itertools.takewhile(lambda _: bench.steps < STEPS, itertools.count()):
+    for number in itertools.takewhile(lambda _: bench.steps < STEPS, itertools.count(FIRST_SEED)):
         run_state_machine_as_test(seed(number)(lambda: Session(bench)), settings=options)
         print(bench.steps, "steps:", dict(bench.cells), flush=True)
     assert bench.cells["restart"] and bench.cells["kill"]
