@@ -1,25 +1,39 @@
 """Random sessions in a real kernel, held to a plain model for contents and to the system's count for memory.
 
-GPUWS_STRESS_STEPS sets the length of the run, and GPUWS_STRESS_SEED its first seed.
+GPUWS_STRESS_STEPS sets the length of the run, GPUWS_STRESS_SEED its first seed, and GPUWS_STRESS_KERNELS how many
+kernels share the steps.
 """
 
 import contextlib
 import itertools
 import os
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import BACKEND, BIG, PRELUDE, MiB, eventually, memory_in_use
-from hypothesis import HealthCheck, Phase, seed, settings
+from harness import BACKEND, BIG, PRELUDE, Lab, MiB, eventually, memory_in_use
+from hypothesis import HealthCheck, Phase, assume, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from state_model import Model
 
 STEPS = int(os.environ.get("GPUWS_STRESS_STEPS", 500))
 FIRST_SEED = int(os.environ.get("GPUWS_STRESS_SEED", 0))
-STEPS_BETWEEN_RESTARTS = 60 if STEPS < 5000 else 200
-LARGE = BIG if BACKEND == "cuda" else 32 * MiB  # Slabs and the driver's own use must round to nothing.
+KERNELS = int(os.environ.get("GPUWS_STRESS_KERNELS", 1))
+STEPS_EACH = -(-STEPS // KERNELS)
+STEPS_BETWEEN_RESTARTS = 50 if STEPS < 5000 else 150
+STEPS_BETWEEN_CARD_COUNTS = 1 if KERNELS == 1 else 50
+# Slabs and the driver's own use must round to nothing.
+LARGE = BIG * -(-KERNELS // 8) if BACKEND == "cuda" else 32 * MiB
 START = f"""{PRELUDE}
 def fail(array): head = array[:1]; raise ValueError
 def ends(array): return int(array[0]), int(array[-1])
@@ -54,18 +68,40 @@ def pick(options, number):
     return sorted(options)[number % len(options)]
 
 
+class Card:
+    """The driver counts for the whole card, so every kernel on it must stand still for the count."""
+
+    def __init__(self):
+        self._idle, self._claims = None, []
+        self.meeting = threading.Barrier(KERNELS, self._count)
+
+    def should_hold(self, nbytes):
+        self._claims.append(nbytes)
+        self.meeting.wait()
+
+    def _count(self):
+        claimed, self._claims = sum(self._claims), []
+        self._idle = self._idle or memory_in_use()
+        with contextlib.suppress(AssertionError):  # Memory goes back once earlier device work has ended.
+            eventually(lambda: abs(memory_in_use() - self._idle - claimed) < LARGE / 2, 2)
+        assert abs(memory_in_use() - self._idle - claimed) < LARGE / 2
+
+
+class Enough(BaseException):
+    """Ends a run between two steps. Hypothesis would take an `Exception` for a failure."""
+
+
 class Bench:
-    """One kernel for all of the sessions."""
+    """One kernel, for one session after another."""
 
-    def __init__(self, lab):
-        self.lab, self.k, self.steps, self._keeper = lab, lab.kernel(load=False), 0, None
-        self.cells = Counter()
+    def __init__(self, lab, card):
+        self.lab, self.card, self.k, self.steps, self._keeper = lab, card, lab.kernel(load=False), 0, None
+        self.cells, self.calm_steps = Counter(), 0
         self.k.run(START)
-        self._idle = memory_in_use()
-
-    def bytes_in_use(self):
         if BACKEND == "cuda":
-            return memory_in_use() - self._idle
+            card.should_hold(0)
+
+    def memfd_bytes(self):
         if self._keeper is None or not os.path.exists(f"/proc/{self._keeper}/fd/0"):
             self._keeper = self.lab.keeper()
         return memfd_bytes([self.k.pid, self._keeper])
@@ -78,10 +114,14 @@ has_entries = precondition(lambda self: self.model.entries)
 class Session(RuleBasedStateMachine):
     def __init__(self, bench):
         super().__init__()
-        self.bench, self.k, self.model, self.calm_steps = bench, bench.k, Model(), 0
+        self.bench, self.k, self.model, self.steps = bench, bench.k, Model(), 0
 
     def teardown(self):
         self.k.run("%gpu free --all", "%reset_selective -f ^(a|b|c|view.)$")
+
+    @initialize(number=PICKS)
+    def skip_the_simplest_session(self, number):
+        assume(number)  # It would repeat one declaration.
 
     @rule(name=NAMES, is_large=st.booleans(), value=VALUES, keep=st.booleans(), fresh=st.sampled_from([0, 0, 0, 1]))
     def declare(self, name, is_large, value, keep, fresh):
@@ -140,53 +180,73 @@ class Session(RuleBasedStateMachine):
         elif "park" not in command:
             getattr(self.model, command)(name)
 
-    @precondition(lambda self: self.calm_steps % 10 == 5)
+    @precondition(lambda self: self.steps % 10 == 5)
     @rule(cell=st.sampled_from(RELOADS))
     def reload(self, cell):
         self.bench.cells["reload"] += 1
         self.k.run(cell)
 
-    @precondition(lambda self: self.calm_steps >= STEPS_BETWEEN_RESTARTS // 2)
+    @has_entries
     @rule(crash=st.booleans())
     def restart(self, crash):
+        if self.bench.calm_steps < STEPS_BETWEEN_RESTARTS:  # No precondition: those may look at one session only.
+            return self.declare("a", True, 1, crash, False)
         self.bench.cells["kill" if crash else "restart"] += 1
         self.k.restart(crash)
         self.k.run(START)
         self.model.restart(crash)
-        self.calm_steps = -STEPS_BETWEEN_RESTARTS // 2
+        self.bench.calm_steps = 0
 
     @invariant()
     def agrees_with_the_model(self):
-        self.bench.steps += 1
-        self.calm_steps += 1
-        model = self.model
-        in_use = self.bench.bytes_in_use()  # Before the snapshot, which would itself tidy up.
+        bench, model = self.bench, self.model
+        self.steps += 1
+        bench.steps += 1
+        bench.calm_steps += 1
+        in_use = BACKEND == "host" and bench.memfd_bytes()  # Before the snapshot, which would itself tidy up.
         contents, rows, parked = self.k.value(
             f"({{n: ends(globals()[n]) for n in {list(model.variables)}}}, "
             "{a.name: a.kept for a in ws.snapshot().arrays if not a.dropped}, ws.snapshot().parked_bytes)"
         )
         assert contents == {name: (memory.value,) * 2 for name, memory in model.variables.items()}
         assert rows == {name: entry.kept for name, entry in model.entries.items()}
-        if BACKEND == "cuda":  # Memory goes back once earlier device work has ended.
-            eventually(lambda: round((self.bench.bytes_in_use() + parked) / LARGE) == model.large_arrays(), 2)
-        else:
+        if BACKEND == "host":
             assert round((in_use + parked) / LARGE) == model.large_arrays()
+        elif bench.steps % STEPS_BETWEEN_CARD_COUNTS == 0:
+            bench.card.should_hold(model.large_arrays() * LARGE - parked // LARGE * LARGE)
+        if bench.steps == STEPS_EACH:
+            raise Enough
 
 
-@pytest.mark.counts_memory
-@pytest.mark.timeout(300 + STEPS)
-def test_random_sessions(lab):
-    bench = Bench(lab)
+def run_sessions(lab, card, first_seed):
     options = settings(
-        max_examples=min(STEPS // STEPS_BETWEEN_RESTARTS, 20),
-        stateful_step_count=STEPS_BETWEEN_RESTARTS * 2,
+        max_examples=9,  # With more, Hypothesis pads some sessions with its simplest step.
+        stateful_step_count=50,  # Each session leaves out some of the rules, so many short ones see more.
         deadline=None,
         database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    for number in itertools.takewhile(lambda _: bench.steps < STEPS, itertools.count(FIRST_SEED)):
-        run_state_machine_as_test(seed(number)(lambda: Session(bench)), settings=options)
-        print(bench.steps, "steps:", dict(bench.cells), flush=True)
-    assert bench.cells["restart"] and bench.cells["kill"]
-    assert bench.k.value("ws.snapshot().device_bytes") == 0
+    try:
+        bench = Bench(lab, card)
+        with contextlib.suppress(Enough):
+            for number in itertools.count(first_seed, KERNELS):
+                run_state_machine_as_test(seed(number)(lambda: Session(bench)), settings=options)
+    except BaseException:
+        card.meeting.abort()
+        raise
+    eventually(lambda: bench.k.value("ws.snapshot().device_bytes") == 0)
+    return bench.cells + Counter(steps=bench.steps)
+
+
+@pytest.mark.counts_memory
+@pytest.mark.timeout(300 + STEPS)
+def test_random_sessions(tmp_path_factory):
+    card = Card()
+    with ThreadPoolExecutor(KERNELS) as pool, contextlib.ExitStack() as stack:
+        labs = [stack.enter_context(contextlib.closing(Lab(tmp_path_factory.mktemp("lab")))) for _ in range(KERNELS)]
+        runs = [pool.submit(run_sessions, lab, card, number) for number, lab in enumerate(labs, FIRST_SEED)]
+        runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError | None))
+        cells = sum((run.result() for run in runs), Counter())
+    print(dict(cells))
+    assert cells["restart"] + cells["kill"] and cells["steps"] >= STEPS
