@@ -1,8 +1,10 @@
 """What belongs to the process rather than to a module: lasting state and the interrupt signal."""
 
+import math
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 THREAD_PREFIX = "gpuws-"
+_RECHECK_SECONDS = 0.05
 
 # Like id(), but raises no audit event, which costs a Python call once a hook is installed.
 identity: Callable[[object], int] = object.__hash__
@@ -30,6 +33,25 @@ def once(key: str, make: Callable[[], T]) -> T:
                 store[key] = make()
     value: T = store[key]
     return value
+
+
+class Flag:
+    """Like `threading.Event`, whose lock Ctrl-C can leave held. It is set once."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def set(self) -> None:
+        self.is_set = True
+        self._gate.release()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            self._gate.acquire(timeout=min(left, _RECHECK_SECONDS))
+        return self.is_set
 
 
 @contextmanager

@@ -16,7 +16,10 @@ extern "C" __global__ void hold_then_fill(volatile int* flags, unsigned char* ta
     while (!flags[0] && now() < deadline) __nanosleep(1000);
     for (unsigned long long i = threadIdx.x; i < count; i += blockDim.x) target[i] = 7;
 }
-extern "C" __global__ void trap() { __trap(); }
+extern "C" __global__ void trap(unsigned long long delay) {
+    for (const unsigned long long start = now(); now() < start + delay;) __nanosleep(1000);
+    __trap();
+}
 """
 _MODULE = cupy.RawModule(code=_SOURCE)
 
@@ -42,6 +45,10 @@ class Latch:
         self.stream.synchronize()
 
 
+def ruin_context_in(seconds):
+    _MODULE.get_function("trap")((1,), (1,), (np.uint64(seconds * 1e9),))
+
+
 def ruin_context():
-    _MODULE.get_function("trap")((1,), (1,), ())
+    ruin_context_in(0)
     cupy.cuda.runtime.deviceSynchronize()

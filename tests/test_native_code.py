@@ -231,6 +231,14 @@ def test_a_hundred_rebuilds_leak_nothing(lib, tmp_path_factory):
     assert max(used[90:]) - max(used[:10]) < 8 * MiB and len(events()) == 199
 
 
+def test_a_librarys_path_means_what_it_does_to_the_system(lib, builds):
+    Path("real/below").mkdir(parents=True)
+    Path("link").symlink_to("real/below")
+    shutil.copyfile(builds[1], "real/lib.so")
+    assert gpuws.library("link/../lib.so") is gpuws.library("real/lib.so") is not lib
+    assert gpuws.library("./real/../lib.so") is lib
+
+
 def test_fifty_exits_with_live_arrays_libraries_and_copies_in_flight(lab, builds, tmp_path):
     script = f"""
     import ctypes, os, gpuws, numpy as np

@@ -101,3 +101,13 @@ def test_cuda_libraries_work_on_parked_memory(k):
     k.run("%gpu x = xp.eye(1024, dtype='f4') * 2", "%gpu park x", "m = ws['x']\nws.park('x');")
     results = "(float((m @ m)[5, 5]), float(xp.fft.fft(m[0])[3].real), float(xp.linalg.inv(m)[0, 0]))"
     assert k.value(f"({results}, {LOCATION})") == ((4, 2, 0.5), "parked")
+
+
+@pytest.mark.gpu
+def test_a_fault_in_the_work_that_parking_waits_for_ends_the_wait(lab):
+    k = lab.kernel()
+    k.run(DECLARE, "from latch import ruin_context_in")
+    assert "Restart the kernel" in k.refusal("ruin_context_in(0.3)\n%gpu park x")
+    assert "Restart the kernel" in k.refusal("%gpu park x")
+    k.restart()
+    assert k.run(PRELUDE, "int(ws['x'][-1])") == str(LAST)

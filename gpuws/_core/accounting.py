@@ -103,7 +103,7 @@ def all_variables(storage: Storage) -> list[VariableInfo]:
     """The ordinary arrays that variables reach in any way, summed for each variable."""
     smallest = MiB // 16 if storage.backend.name == "host" else 1  # Libraries are full of small NumPy arrays.
     match = OrdinaryArrays(storage, smallest).match
-    found = find_holders(storage.frontend, match, modules=(), hidden=True)
+    found = find_holders(storage, match, modules=(), hidden=True)
     totals: dict[tuple[str, str, int], int] = {}
     for sighting, names in _counted_once((holder.root, sighting) for sighting, holder in found):
         shown = [name for name in names if name.isidentifier()] or names

@@ -91,8 +91,7 @@ class Declarer:
 
     def _require_usable(self, device: int | None) -> None:
         backend = self._storage.backend
-        if error := backend.fatal_error():
-            raise Error(f"The CUDA context is ruined ({error}). Restart the kernel.")
+        backend.require_unruined()
         if device is not None and (type(device) is not int or not 0 <= device < len(backend.cards)):
             present = f"{plural(len(backend.cards), 'device')}, numbered from 0"
             remedy = "check CUDA_VISIBLE_DEVICES" if backend.name == "cuda" else "leave the device out"

@@ -7,13 +7,16 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._memory import foreign
 from .._process import identity, lasting_state
 from .frontend import Frontend
 from .search import Chain, Root, Search
 from .steps import GONE, Step, instance_dict, is_a, take
+
+if TYPE_CHECKING:
+    from .storage import Storage
 
 T = TypeVar("T")
 
@@ -79,7 +82,7 @@ def _module_roots(variables: Mapping[str, Any], only: Iterable[str] | None) -> l
 
 
 def find_holders(
-    frontend: Frontend,
+    storage: "Storage",
     match: Callable[[Any], T | None],
     *,
     budget: int | None = None,
@@ -87,15 +90,15 @@ def find_holders(
     hidden: bool = False,
 ) -> list[tuple[T, Holder]]:
     """Search from the variables, then from `modules` (by default all), then from hidden references."""
+    frontend, guest = storage.frontend, storage.guest
     variables = frontend.variables()
     search = new_search(frontend, match)
     chains = search.run([Root(name, value) for name, value in variables.items()], budget)
     chains += search.run(_module_roots(variables, modules), budget)
     if hidden:
         named = {identity(chain.array) for chain in chains}
-        native = lasting_state().get("native")
         chains += search.run(frontend.hidden_roots(), budget)
-        chains += [c for c in search.run(native.roots() if native else [], budget) if identity(c.array) not in named]
+        chains += [c for c in search.run(guest.roots() if guest else [], budget) if identity(c.array) not in named]
     return list(dict.fromkeys((chain.found, _holder(chain, variables)) for chain in chains))
 
 

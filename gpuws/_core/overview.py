@@ -25,7 +25,7 @@ def search_holders(
 ) -> None:
     """Find out what holds each of `members`, and note it there. A full search includes hidden references."""
     ranges = Ranges((member.span.address, member.span.nbytes, member) for member in members)
-    found = find_holders(storage.frontend, ranges.match, budget=budget, modules=modules, hidden=budget is None)
+    found = find_holders(storage, ranges.match, budget=budget, modules=modules, hidden=budget is None)
     holders: dict[Member, list[Holder]] = {member: [] for member in members}
     for member, holder in found:
         holders[member].append(holder)
@@ -93,7 +93,7 @@ class Overview:
         del value
         if allocation is not None:
             match = Ranges([(allocation.address, allocation.nbytes, True)]).match
-            holders = [holder for _, holder in find_holders(storage.frontend, match, hidden=True)]
+            holders = [holder for _, holder in find_holders(storage, match, hidden=True)]
             answers.append(_list_holders(f"{name} ({format_size(allocation.nbytes)}, not declared)", holders))
         if not answers and name in storage.ledger.departed:
             return Explanation(f"Nothing holds {name}: its memory has been given back.")
@@ -128,9 +128,7 @@ class Overview:
     def _answer(self, title: str, holders: list[Holder]) -> Explanation:
         if holders:
             return _list_holders(title, holders)
-        graphs = find_holders(
-            self._storage.frontend, lambda a: foreign.has_graph(a) or None, budget=QUICK_BUDGET, modules=()
-        )
+        graphs = find_holders(self._storage, lambda a: foreign.has_graph(a) or None, budget=QUICK_BUDGET, modules=())
         suspects = format_list(list(dict.fromkeys(holder.path for _, holder in graphs)))
         hint = f" The autograd graphs of these tensors may hold it: {suspects}." if suspects else ""
         return Explanation(f"{title}: {_NOT_FOUND}{hint}")

@@ -104,6 +104,7 @@ class Parking:
                     pinned = True
                 assert block.device is not None
                 if not storage.wait_idle(block.device, wait):
+                    storage.backend.require_unruined()
                     raise Error("The device is busy, so nothing can be moved. Try again when its work is done.")
                 self._swap(block, parked)
                 return True
@@ -114,6 +115,7 @@ class Parking:
 
     def _prepare(self, block: Block, parked: bool) -> None:
         storage = self._storage
+        storage.backend.require_unruined()
         if not parked and storage.heap.excess(block.size):
             raise out_of_memory("That would pass the capacity.")
         if not block.address:

@@ -153,7 +153,7 @@ class Ladder:
                 sighting = (any_size if foreign.has_graph(array) else large).match(array)
                 return sighting.allocation if sighting and sighting.device == device else None
 
-            in_use = {None, *(allocation for allocation, _ in find_holders(storage.frontend, worth_releasing))}
+            in_use = {None, *(allocation for allocation, _ in find_holders(storage, worth_releasing))}
             released = storage.frontend.release_hidden(lambda array: worth_releasing(array) not in in_use)
         gc.collect()
         storage.settle()

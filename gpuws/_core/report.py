@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from .._memory.backend import ruin_notice
 from .._units import format_list, format_moment, format_size, plural
 from .snapshot import ArrayInfo, DeviceInfo, Snapshot
 
@@ -72,7 +73,7 @@ def summary(snapshot: Snapshot) -> list[str]:
     totals += f", {format_size(snapshot.parked_bytes)} parked" if snapshot.parked_bytes else ""
     totals += f", {format_size(snapshot.pinned_bytes)} of host memory pinned" if snapshot.pinned_bytes else ""
     totals += f", {format_size(snapshot.adopted_bytes)} adopted" if snapshot.adopted_bytes else ""
-    fault = [f"The CUDA context is ruined ({snapshot.fatal_error}). Restart the kernel."]
+    fault = [ruin_notice(snapshot.fatal_error)]
     devices = [device_line(device, snapshot.backend) for device in snapshot.devices]
     return [totals, *devices, *(fault if snapshot.fatal_error else [])]
 

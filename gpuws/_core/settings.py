@@ -90,7 +90,7 @@ def _name(value: Any) -> str | None:
 def _directory(value: Any) -> str:
     if not os.fspath(value):
         raise ValueError
-    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    return system.absolute_path(os.path.expanduser(os.fsdecode(value)))
 
 
 def _switch(variable: str, help: str) -> Setting[bool]:

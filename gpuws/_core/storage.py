@@ -26,6 +26,7 @@ from .._transfer.pinned import PinnedMemory
 from .frontend import Frontend
 from .ledger import Entry
 from .link import Link, LinkHost
+from .search import Root
 from .settings import WorkspaceSettings
 
 _TICK_SECONDS = 0.25
@@ -48,6 +49,12 @@ class Guest(Protocol):
 
     def tend(self) -> None:
         """Let go of what finished kernels were using. Never waits."""
+
+    def show_output(self) -> None:
+        """Print what finished kernels have printed."""
+
+    def roots(self) -> list[Root]:
+        """What it holds, for a search for holders."""
 
     def stop(self) -> None:
         """End the kernels that would otherwise run for ever."""

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._errors import Error
 from .._units import MiB
 from .bus import Bus, Fence, PassedFence
 
@@ -90,6 +91,10 @@ class DeviceState(NamedTuple):
     total_bytes: int | None
     free_bytes: int | None
     utilisation: int | None
+
+
+def ruin_notice(fatal_error: str | None) -> str:
+    return f"The CUDA context is ruined ({fatal_error}). Restart the kernel."
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
@@ -173,13 +178,20 @@ class Backend(ABC):
         """Make `device` the one on which the calling thread's array code runs."""
         return nullcontext()
 
+    def visiting(self, device: int) -> AbstractContextManager[object]:
+        """Like `using`, but loads no code if that is the current device already."""
+        return nullcontext() if device == self.current_device() else self.using(device)
+
     def fence(self, device: int) -> Fence | None:
         """Mark the work queued so far. None if no mark can be made at this moment."""
         return PassedFence()
 
     def wait_idle(self, device: int, seconds: float = IDLE_GRACE_SECONDS) -> bool:
+        """Say whether the work queued so far has ended. After a fatal error it never will, so that ends the wait."""
         fence = self.fence(device)
-        return fence is not None and wait_until(fence.passed, seconds)
+        if fence is None:
+            return False
+        return wait_until(lambda: fence.passed() or self.fatal_error() is not None, seconds) and fence.passed()
 
     def wait_all_idle(self, seconds: float) -> bool:
         return all(self.wait_idle(device, seconds) for device in self.active_devices())
@@ -187,6 +199,10 @@ class Backend(ABC):
     def fatal_error(self) -> str | None:
         """Name the error that ruined a device's context, if one has. Never waits."""
         return None
+
+    def require_unruined(self) -> None:
+        if error := self.fatal_error():
+            raise Error(ruin_notice(error))
 
     def enter_background_thread(self) -> None:  # noqa: B027
         """Prepare the calling thread to poll fences and release blocks."""

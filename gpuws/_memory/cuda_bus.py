@@ -44,14 +44,6 @@ class _StreamFence:
         return bool(self._event.done)
 
 
-def _allocation_around(address: int) -> tuple[int, int] | None:
-    """The start and size of the driver's allocation or registration in which an address lies."""
-    status, start = cu.cuPointerGetAttribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
-    if status != cu.CUresult.CUDA_SUCCESS:
-        return None
-    return int(start), int(check(cu.cuPointerGetAttribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
-
-
 class CudaBus(Bus):
     """`context()` gives that of the current device."""
 
@@ -116,5 +108,8 @@ class CudaBus(Bus):
 
     def is_locked(self, address: int, nbytes: int) -> bool:
         with self._context():
-            found = _allocation_around(address)
-        return found is not None and found[0] <= address and address + nbytes <= found[0] + found[1]
+            status, start = cu.cuPointerGetAttribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)
+            if status != cu.CUresult.CUDA_SUCCESS:
+                return False
+            size = check(cu.cuPointerGetAttribute(_Pointer.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address))
+        return int(start) <= address and address + nbytes <= int(start) + int(size)

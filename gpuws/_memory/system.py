@@ -110,6 +110,13 @@ def access_to(address: int, nbytes: int) -> Literal["none", "read", "write"]:
     return "none"
 
 
+def absolute_path(path: str) -> str:
+    """`os.path.abspath` is wrong about ".." after a link. Later links stay, as they may be pointed elsewhere."""
+    parts = Path(path).parts
+    cut = max((number for number, part in enumerate(parts, 1) if part == ".."), default=0)
+    return os.path.abspath(Path(os.path.realpath(Path(*parts[:cut])), *parts[cut:]) if cut else path)
+
+
 def file_version(facts: os.stat_result) -> tuple[int, int, int]:
     return facts.st_ino, facts.st_size, facts.st_mtime_ns
 

@@ -1,6 +1,5 @@
 """Making arrays of memory that native code allocated, and freeing it exactly once."""
 
-import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable
@@ -71,10 +70,9 @@ def adopt(address: Any, shape: Any, dtype: Any, free: Callable[[Any], object] | 
         def give_back() -> None:
             if storage.adopted.get(start) is record:
                 del storage.adopted[start]
-                is_elsewhere = device != storage.backend.current_device()
-                with state.reporting(f"freeing the memory adopted at {start:#x}"), lease:  # noqa: SIM117
-                    with storage.backend.using(device) if is_elsewhere else contextlib.nullcontext():
-                        _call(free, start)
+                task = f"freeing the memory adopted at {start:#x}"
+                with state.reporting(task), lease, storage.backend.visiting(device):
+                    _call(free, start)
 
         record = storage.adopted[start] = Adopted(start, device, layout, give_back)
         weakref.finalize(owner, storage.idle.add, give_back).atexit = False

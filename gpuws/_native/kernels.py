@@ -18,7 +18,6 @@ from .signatures import Signature
 from .templates import Template
 
 _SLOT = 16
-_MOST_THREADS = 1024
 
 
 class Variant:
@@ -31,7 +30,7 @@ class Variant:
         self._device = device
         backend, parameters = launches.storage.backend, signature.parameters
         self._function = build.functions(launches, device)[signature.symbol] if backend.name == "cuda" else None
-        self._most_threads = self._function.most_threads if self._function else _MOST_THREADS
+        self._most_threads = self._function.most_threads if self._function else shapes.MOST_THREADS
         self._converters = [arguments.converter_for(p.type, backend, device) for p in parameters]
         sizes = [struct.calcsize(f"={converter.code}") for converter in self._converters]
         codes = (f"{c.code}{round_up(size, _SLOT) - size}x" for c, size in zip(self._converters, sizes, strict=True))
@@ -227,8 +226,7 @@ class Kernel:
 
 def build_for(launches: Launches, source: Source, instance: str | None = None) -> Build:
     backend = launches.storage.backend
-    if error := backend.fatal_error():
-        raise Error(f"The CUDA context is ruined ({error}). Restart the kernel.")
+    backend.require_unruined()
     architecture = launches.code.architecture(backend.current_device()) if backend.name == "cuda" else None
     return programs.build(source, architecture, instance)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import Error, public
 from .._memory import foreign
-from .._memory.system import file_version
+from .._memory.system import absolute_path, file_version
 from .._process import uninterrupted
 from .._transfer.loading import path_text
 from . import handles
@@ -203,7 +203,7 @@ def library(path: str | os.PathLike[str], cleanup: str | None = None) -> Library
     Its `void gpuws_cleanup(void)`, or the function that `cleanup` names, runs once for each build: when its code
     is dropped, or at exit.
     """
-    state, absolute = native(), os.path.abspath(path_text(path))
+    state, absolute = native(), absolute_path(path_text(path))
     with state.lock:
         if absolute not in state.libraries:
             state.libraries[absolute] = Library(state, absolute)

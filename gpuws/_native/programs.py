@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._errors import Error
+from .._memory.system import absolute_path
 from .._process import THREAD_PREFIX
 from . import compiler, signatures
 from .signatures import Signature
@@ -46,7 +47,7 @@ def _joined(words: Sequence[str]) -> list[str]:
         if not option.startswith("-"):
             raise Error(f"{word} is not a compiler option. Each __global__ function is bound by its own name.")
         if not re.fullmatch(r"-O[0-3]", option):
-            options.append(f"-I{os.path.abspath(os.path.expanduser(option[2:]))}" if option[:2] == "-I" else option)
+            options.append(f"-I{absolute_path(os.path.expanduser(option[2:]))}" if option[:2] == "-I" else option)
     return options
 
 

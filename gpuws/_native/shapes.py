@@ -10,7 +10,8 @@ Dimensions = tuple[int, int, int]
 
 THREADS = 256
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-_MOST_THREADS = (1024, 1024, 64)
+MOST_THREADS = 1024
+_LARGEST_BLOCK = (MOST_THREADS, MOST_THREADS, 64)
 _BLOCKS = {1: (THREADS, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
 
@@ -37,7 +38,7 @@ def launch_shape(size: Any, grid: Any, block: Any, most_threads: int) -> tuple[D
         raise Error("Give either size=, the number of threads needed, or grid=, the number of blocks.")
     extent, rank = _dimensions("size", size) if grid is None else _dimensions("grid", grid)
     threads = _default_block(rank, most_threads) if block is None else _dimensions("block", block)[0]
-    if math.prod(threads) > most_threads or any(map(operator.gt, threads, _MOST_THREADS)):
+    if math.prod(threads) > most_threads or any(map(operator.gt, threads, _LARGEST_BLOCK)):
         raise Error(f"block={block} is too large: this kernel runs at most {most_threads} threads a block, 64 along z.")
     x, y, z = extent if size is None else (-(-n // t) for n, t in zip(extent, threads, strict=True))
     if any(map(operator.gt, (x, y, z), _MOST_BLOCKS)):

@@ -9,7 +9,7 @@ from typing import Any
 from .._core.search import Root
 from .._core.storage import Storage
 from .._core.workspace import the_workspace
-from .._process import lasting_state, once
+from .._process import once
 from .launches import Launches
 
 _STOP_SECONDS = 1.0
@@ -28,6 +28,9 @@ class Native:
 
     def tend(self) -> None:
         self.launches.reap()
+
+    def show_output(self) -> None:
+        self.launches.show_output()
 
     def roots(self) -> list[Root]:
         held = [
@@ -64,7 +67,3 @@ class Native:
 
 def native() -> Native:
     return once("native", lambda: Native(the_workspace()._storage))
-
-
-def native_if_used() -> Native | None:
-    return lasting_state().get("native")

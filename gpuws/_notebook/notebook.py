@@ -10,7 +10,6 @@ from .._core.frontend import Frontend
 from .._core.holders import new_search
 from .._core.search import Root
 from .._core.workspace import GPUWorkspace
-from .._native.state import native_if_used
 from .._process import identity
 from .._units import format_list, format_moment, format_size
 from . import history
@@ -101,9 +100,9 @@ class Notebook(Frontend):
             self.say(self._unsaid.popleft())
         if storage.started and (error := storage.started.fatal_error()):
             self._tell_of_fault(error)
-        if (native := native_if_used()) is not None:
-            native.launches.show_output()
-            native.tend()
+        if storage.guest is not None:
+            storage.guest.show_output()
+            storage.guest.tend()
         self._sweeper.sweep(thorough=True, mentioned=self._mentioned)
         storage.settle()
 

@@ -3,36 +3,14 @@
 import math
 import queue
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from .._errors import public
 from .._memory.backend import wait_until
 from .._memory.bus import Fence
-from .._process import THREAD_PREFIX, uninterrupted
+from .._process import THREAD_PREFIX, Flag, uninterrupted
 from .mover import Mover
-
-_RECHECK_SECONDS = 0.05
-
-
-class _Flag:
-    """Like `threading.Event`, whose lock Ctrl-C can leave held."""
-
-    def __init__(self) -> None:
-        self.is_set = False
-        self._gate = threading.Lock()
-        self._gate.acquire()
-
-    def set(self) -> None:
-        self.is_set = True
-        self._gate.release()
-
-    def wait(self, timeout: float | None) -> bool:
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self.is_set and (left := deadline - time.monotonic()) > 0:
-            self._gate.acquire(timeout=min(left, _RECHECK_SECONDS))
-        return self.is_set
 
 
 class Transfer:
@@ -44,7 +22,7 @@ class Transfer:
         self._device = device
         self._after = after
         self._error: BaseException | None = None
-        self._over = _Flag()
+        self._over = Flag()
 
     @property
     def done(self) -> bool:
@@ -86,7 +64,7 @@ class Background:
         while True:
             self._carry_out(line.get()).set()  # By then this thread holds neither array.
 
-    def _carry_out(self, transfer: Transfer) -> _Flag:
+    def _carry_out(self, transfer: Transfer) -> Flag:
         try:
             assert transfer._work is not None
             self._mover.backend.bus.work_aside(transfer._device)

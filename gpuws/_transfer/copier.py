@@ -80,10 +80,8 @@ class Copier:
         return target if bus.copy_now(host_address(target), bus.address_of(source), source.nbytes) else None
 
     def _beside(self, pairs: Sequence[Pair]) -> contextlib.AbstractContextManager[object]:
-        device = self.backend.bus.device_of(pairs[0].on_device) if pairs else None
-        return (
-            contextlib.nullcontext() if device in (None, self.backend.current_device()) else self.backend.using(device)
-        )
+        backend = self.backend
+        return backend.visiting(backend.bus.device_of(pairs[0].on_device)) if pairs else contextlib.nullcontext()
 
     def copy(self, pairs: Sequence[Pair], is_upload: bool, label: str | None = None, share: int = 1) -> None:
         whole = [pair for pair in pairs if _is_contiguous(pair.on_device)]

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from .._process import THREAD_PREFIX, uninterrupted
+from .._process import THREAD_PREFIX, Flag, uninterrupted
 
 _WATCH_SECONDS = 0.05
 
@@ -14,8 +14,7 @@ class _Shift:
         self.work: Callable[[int], None] | None = work
         self.errors: list[BaseException] = []
         self.stopped = False
-        self.over = threading.Lock()  # Released by the last thread. Ctrl-C cannot corrupt a bare lock.
-        self.over.acquire()
+        self.over = Flag()
         self.working = list(range(count))
 
     def take_part(self, number: int) -> None:
@@ -28,7 +27,7 @@ class _Shift:
 
     def leave(self) -> None:
         if self.working.pop() == 0:
-            self.over.release()
+            self.over.set()
 
 
 class Crew:
@@ -56,13 +55,13 @@ class Crew:
                 self._shift, called = shift, True
                 for calls in self._calls[:count]:
                     calls.put(shift)
-            while shift.working and not shift.over.acquire(timeout=_WATCH_SECONDS):
+            while not shift.over.wait(_WATCH_SECONDS):
                 watch()
         finally:
             shift.stopped = True
             with uninterrupted():
-                while called and shift.working:
-                    shift.over.acquire(timeout=_WATCH_SECONDS)
+                if called:
+                    shift.over.wait()
                 shift.work = self._shift = None  # An idle thread must keep no array alive.
                 errors, shift.errors = shift.errors[:1], []
         if errors:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._errors import Error, OutOfMemory
 from .._memory import system
-from .._memory.backend import GRANULARITY, HOST_CARD, Backend, Block, Owner, bytes_at, wait_until
+from .._memory.backend import GRANULARITY, HOST_CARD, Backend, Block, Owner, bytes_at
 from .._memory.bus import LockRefused, host_address
 from .._memory.idle import IdleWork
 from .._memory.slabs import LARGEST_SMALL, Slabs
@@ -112,8 +112,7 @@ class PinnedMemory:
         with self._idle.held_off():
             if not self.locks.unlocks(hold):
                 return apply()
-        backend = self._backend()
-        wait_until(lambda: backend.fatal_error() is not None or backend.wait_all_idle(1), math.inf)
+        self._backend().wait_all_idle(math.inf)
         with self._idle.held_off():
             apply()
 

@@ -15,7 +15,7 @@ import numpy as np
 from .._errors import Error
 from .._memory import dtypes
 from .._memory.backend import Layout
-from .._memory.system import file_version
+from .._memory.system import absolute_path, file_version
 from .._units import format_size
 from .ring import Bytes, Piece
 
@@ -31,8 +31,7 @@ class DataFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        # Not abspath, which is wrong about ".." after a link.
-        self._absolute = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        self._absolute = absolute_path(path)
         self._seeking = threading.Lock()
         try:
             facts = os.stat(path)

@@ -59,8 +59,7 @@ class Actions:
 
     def _require_idle(self) -> None:
         backend = self._storage.backend
-        if error := backend.fatal_error():
-            raise Error(f"The CUDA context is ruined ({error}). Restart the kernel.")
+        backend.require_unruined()
         if not all(map(backend.wait_idle, filter(backend.has_context, backend.active_devices()))):
             raise DeviceBusy("The device is busy. Try again when its work is done.")
 
