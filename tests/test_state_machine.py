@@ -36,6 +36,9 @@ STEPS_BETWEEN_CARD_COUNTS = 1 if KERNELS == 1 else 50
 LARGE = BIG * -(-KERNELS // 8) if BACKEND == "cuda" else 32 * MiB
 START = f"""{PRELUDE}
 def fail(array): head = array[:1]; raise ValueError
+def parked():  # A dropped array counts until the device has passed its fence.
+    if xp is not np: xp.cuda.Device().synchronize()
+    return ws.snapshot().parked_bytes
 def ends(array): return int(array[0]), int(array[-1])
 %gpu warm = xp.full({LARGE}, 1, 'u1')
 warm[...] = ends(warm)[0]; del warm
@@ -68,6 +71,10 @@ def pick(options, number):
     return sorted(options)[number % len(options)]
 
 
+class Enough(BaseException):
+    """Ends a run between two steps. Hypothesis would take an `Exception` for a failure."""
+
+
 class Card:
     """The driver counts for the whole card, so every kernel on it must stand still for the count."""
 
@@ -77,18 +84,17 @@ class Card:
 
     def should_hold(self, nbytes):
         self._claims.append(nbytes)
-        self.meeting.wait()
+        try:
+            self.meeting.wait()
+        except threading.BrokenBarrierError:  # Another kernel's run has failed, and will say why.
+            raise Enough from None
 
     def _count(self):
         claimed, self._claims = sum(self._claims), []
         self._idle = self._idle or memory_in_use()
         with contextlib.suppress(AssertionError):  # Memory goes back once earlier device work has ended.
             eventually(lambda: abs(memory_in_use() - self._idle - claimed) < LARGE / 2, 2)
-        assert abs(memory_in_use() - self._idle - claimed) < LARGE / 2
-
-
-class Enough(BaseException):
-    """Ends a run between two steps. Hypothesis would take an `Exception` for a failure."""
+        assert (memory_in_use() - self._idle) / LARGE == pytest.approx(claimed / LARGE, abs=0.5)
 
 
 class Bench:
@@ -97,7 +103,7 @@ class Bench:
     def __init__(self, lab, card):
         self.lab, self.card, self.k, self.steps, self._keeper = lab, card, lab.kernel(load=False), 0, None
         self.cells, self.calm_steps = Counter(), 0
-        self.k.run(START)
+        self.k.run(START, "parked();")
         if BACKEND == "cuda":
             card.should_hold(0)
 
@@ -206,7 +212,7 @@ class Session(RuleBasedStateMachine):
         in_use = BACKEND == "host" and bench.memfd_bytes()  # Before the snapshot, which would itself tidy up.
         contents, rows, parked = self.k.value(
             f"({{n: ends(globals()[n]) for n in {list(model.variables)}}}, "
-            "{a.name: a.kept for a in ws.snapshot().arrays if not a.dropped}, ws.snapshot().parked_bytes)"
+            "{a.name: a.kept for a in ws.snapshot().arrays if not a.dropped}, parked())"
         )
         assert contents == {name: (memory.value,) * 2 for name, memory in model.variables.items()}
         assert rows == {name: entry.kept for name, entry in model.entries.items()}
@@ -246,7 +252,6 @@ def test_random_sessions(tmp_path_factory):
     with ThreadPoolExecutor(KERNELS) as pool, contextlib.ExitStack() as stack:
         labs = [stack.enter_context(contextlib.closing(Lab(tmp_path_factory.mktemp("lab")))) for _ in range(KERNELS)]
         runs = [pool.submit(run_sessions, lab, card, number) for number, lab in enumerate(labs, FIRST_SEED)]
-        runs.sort(key=lambda run: isinstance(run.exception(), threading.BrokenBarrierError | None))
         cells = sum((run.result() for run in runs), Counter())
     print(dict(cells))
     assert cells["restart"] + cells["kill"] and cells["steps"] >= STEPS

@@ -46,6 +46,11 @@ def test_an_interrupt_at_any_moment_leaves_a_whole_array_and_leaks_nothing(lab, 
     assert run(lab, f"LINE = {line!r}{INTERRUPTS}", GPUWS_WORKSPACE="interrupts") == "True 0 0 0 ()"
 
 
+def test_an_interrupt_at_each_place_where_python_hears_one(lab):
+    finished = lab.spawn("-m", "interrupt_rounds", GPUWS_WORKSPACE="places").communicate(timeout=280)
+    assert finished[1] == "" and int(finished[0]) > 500
+
+
 def test_finalizers_may_fire_while_the_lock_is_held(lab):
     """A collection at every few allocations lands them inside each of gpuws's critical sections."""
     code = """

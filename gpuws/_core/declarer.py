@@ -22,6 +22,7 @@ from .signature import Signature
 from .snapshot import ArrayInfo, describe
 from .storage import Storage
 from .survey import Survey
+from .turns import Turns
 
 
 class Outcome(NamedTuple):
@@ -51,31 +52,15 @@ class Declarer:
         self._storage = storage
         self._parking = parking
         self._ladder = ladder
-        self._in_progress: dict[str, int] = {}  # The thread that is declaring each name.
-        self._turns = threading.Condition()
-
-    @contextlib.contextmanager
-    def _turn(self, names: list[str]) -> Iterator[None]:
-        """Two threads that declare one name evaluate it once."""
-        me, taken = threading.get_ident(), []
-        try:
-            with self._turns:
-                self._turns.wait_for(lambda: all(self._in_progress.get(name, me) == me for name in names))
-                taken = [name for name in names if name not in self._in_progress]
-                self._in_progress.update(dict.fromkeys(taken, me))
-            yield
-        finally:
-            with self._turns:
-                for name in taken:
-                    self._in_progress.pop(name, None)
-                self._turns.notify_all()
+        self._turns = Turns()
 
     def declare(self, declaration: Declaration) -> list[Outcome]:
         storage = self._storage
         self._require_usable(declaration.device)
         self._ladder.watch_cupy()
         names = [name for name in declaration.names if name != DISCARDED or declaration.namespace is None]
-        with self._turn(names):
+        with (turn := threading.Lock()):
+            self._turns.take(names, turn)
             storage.refresh()
             standing = self._standing(declaration, names)
             try:
@@ -180,7 +165,8 @@ class Declarer:
             allocation = foreign.allocation_of(namespace[name])
             device = allocation.device if allocation and storage.backend.name == "cuda" else None
             declaration = Declaration((name,), "", "__main__", keep=True, device=device, namespace=namespace)
-            with self._turn([name]):
+            with (turn := threading.Lock()):
+                self._turns.take([name], turn)
                 old = storage.ledger.current.get(name)
                 copied = self._copy_in(
                     declaration, name, namespace[name], old.signature if old else None, modified=True

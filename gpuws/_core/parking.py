@@ -94,24 +94,25 @@ class Parking:
     def _move(self, block: Block, parked: bool, wait: float) -> bool:
         storage = self._storage
         with self._moving:
-            pinned = False
-            try:
+            with storage.transaction():
+                if not block.users or block.parked == parked:
+                    return False
+                self._prepare(block, parked)
+            assert block.device is not None
+            if not storage.wait_idle(block.device, wait):
+                storage.backend.require_unruined()
+                raise Error("The device is busy, so nothing can be moved. Try again when its work is done.")
+            with uninterrupted():
                 with storage.transaction():
-                    if not block.users or block.parked == parked:
+                    if not block.users:
                         return False
-                    self._prepare(block, parked)
                     block.users += 1  # It must not be released while the lock is not held.
-                    pinned = True
-                assert block.device is not None
-                if not storage.wait_idle(block.device, wait):
-                    storage.backend.require_unruined()
-                    raise Error("The device is busy, so nothing can be moved. Try again when its work is done.")
-                self._swap(block, parked)
-                return True
-            finally:
-                with storage.transaction():
-                    if pinned:
+                try:
+                    self._swap(block, parked)
+                finally:
+                    with storage.transaction():
                         storage.heap.let_go(block)
+            return True
 
     def _prepare(self, block: Block, parked: bool) -> None:
         storage = self._storage
@@ -124,15 +125,14 @@ class Parking:
 
     def _swap(self, block: Block, parked: bool) -> None:
         storage = self._storage
-        with uninterrupted():
-            give_back = storage.backend.move(block, parked, storage.settings.park_dir)
-            with storage.lock:
-                storage.heap.moved(block, parked)
-                for entry in self.entries_on([block]):
-                    storage.ledger.touch(entry)
-                storage.link.block_moved(block)
-                storage.link.sync()
-            if parked:
-                give_back()
-            else:  # Unlocking host pages takes longer than the copy, and nobody is waiting for them.
-                storage.later(give_back)
+        give_back = storage.backend.move(block, parked, storage.settings.park_dir)
+        with storage.lock:
+            storage.heap.moved(block, parked)
+            for entry in self.entries_on([block]):
+                storage.ledger.touch(entry)
+            storage.link.block_moved(block)
+            storage.link.sync()
+        if parked:
+            give_back()
+        else:  # Unlocking host pages takes longer than the copy, and nobody is waiting for them.
+            storage.later(give_back)

@@ -41,13 +41,18 @@ class Placement:
     def open(self) -> Iterator[None]:
         with self._backend.using(self._device), self._ladder.with_spares(self._retire_spares):
             if self._backend.name == "cuda":
-                self._scratch = Scratch(self._backend, self._device, self._temporary, self._storage.retire_block)
+                self._scratch = Scratch(self._backend, self._device, self._with_room, self._storage.retire_block)
             try:
                 yield
+                self._close_scratch()  # If Ctrl-C stops this call, the one below does the work.
             finally:
-                if self._scratch is not None:
-                    with self._storage.transaction():
-                        self._scratch.close()
+                self._close_scratch()
+
+    def _close_scratch(self) -> None:
+        if self._scratch is not None:
+            with self._storage.transaction():
+                self._scratch.close()
+                self._scratch = None
 
     def evaluate(self, expression: Callable[[], list[Any]]) -> list[Any]:
         if self._scratch is None:
@@ -55,9 +60,8 @@ class Placement:
         with self._backend.xp.cuda.using_allocator(self._scratch.malloc):
             return expression()
 
-    def _temporary(self, size: int) -> Block:
-        need = Need(format_size(size), self._device, size, 0)
-        return self._ladder.retry(lambda: self._backend.create(size, self._device), need)
+    def _with_room(self, attempt: Callable[[], Block], size: int) -> Block:
+        return self._ladder.retry(attempt, Need(format_size(size), self._device, size, 0))
 
     def _retire_spares(self) -> None:
         if self._scratch is not None:
@@ -104,9 +108,9 @@ class Placement:
         block = self._scratch.block_under(box[0]) if self._scratch and nbytes > LARGEST_SMALL else None
         if self._scratch and block and (block.size == size or not self._has_room_for_copy(size)):
             box.clear()
-            owner = self._scratch.claim(block)
+            owner = self._scratch.owner_of(block)
             if owner is None:
-                return self._take_over(block, nbytes, what)
+                return self._take_over(self._scratch, block, nbytes, what)
             box.append(self._backend.wrap(owner, block.address, self._device, layout))
         span, owner = self._ladder.retry(lambda: self._allocate(nbytes), Need(what, self._device, size, size))
         target = self._backend.wrap(owner, span.address, self._device, layout)
@@ -125,9 +129,10 @@ class Placement:
             self._storage.tend()
             return placed
 
-    def _take_over(self, block: Block, nbytes: int, what: str) -> tuple[Span, Owner]:
+    def _take_over(self, scratch: Scratch, block: Block, nbytes: int, what: str) -> tuple[Span, Owner]:
         storage = self._storage
         with storage.transaction():
+            scratch.hand_over(block)
             span = storage.heap.span(block, 0, nbytes)
             owner = storage.heap.own(span)
             storage.tend()

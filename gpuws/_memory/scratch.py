@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from .._process import uninterrupted
 from .._units import round_up
 from .backend import Array, Backend, Block, Owner
 from .slabs import LARGEST_SMALL
@@ -24,21 +25,25 @@ class _Loan(weakref.ref[Owner]):
 
 
 class Scratch:
-    """`create(size)` makes a block. `retire(block, owner)` takes one back, with its owner if still in use."""
+    """`with_room(attempt, size)` makes room until `attempt` gives a block.
+
+    `retire(block, owner)` takes one back, with its owner if it is still in use.
+    """
 
     def __init__(
         self,
         backend: Backend,
         device: int,
-        create: Callable[[int], Block],
+        with_room: Callable[[Callable[[], Block], int], Block],
         retire: Callable[[Block, Owner | None], None],
     ) -> None:
         self._backend = backend
         self._cuda = backend.xp.cuda
         self._device = device
-        self._create = create
+        self._with_room = with_room
         self._retire = retire
         self._ordinary = self._cuda.get_allocator()
+        self._blocks: set[Block] = set()  # Changed only with Ctrl-C held back, so that none is lost.
         self._loans: dict[int, _Loan] = {}  # By address.
         self._returned: deque[_Loan] = deque()
         self._spares: list[_Loan] = []
@@ -50,11 +55,17 @@ class Scratch:
             return self._ordinary(nbytes)
         size = round_up(nbytes, self._backend.granularity)
         stream = cuda.get_current_stream().ptr
-        block = self._take_spare(size, stream) or self._create(size)
+        block = self._take_spare(size, stream) or self._with_room(lambda: self._create(size), size)
         owner = self._backend.make_owner(block.address, nbytes)
         loan = self._loans[block.address] = _Loan(owner, self._returned.append)
         loan.block, loan.stream = block, stream
         return cuda.MemoryPointer(cuda.UnownedMemory(block.address, nbytes, owner, self._device), 0)
+
+    def _create(self, size: int) -> Block:
+        with uninterrupted():
+            block = self._backend.create(size, self._device)
+            self._blocks.add(block)
+        return block
 
     def _gather(self) -> None:
         while self._returned:
@@ -76,7 +87,10 @@ class Scratch:
     def retire_spares(self, keep: int = 0) -> None:
         self._gather()
         while len(self._spares) > keep:
-            self._retire(self._spares.pop(0).block, None)
+            with uninterrupted():
+                block = self._spares.pop(0).block
+                self._blocks.remove(block)
+                self._retire(block, None)
 
     def block_under(self, array: Array) -> Block | None:
         """The scratch block at whose start a contiguous array lies."""
@@ -85,16 +99,20 @@ class Scratch:
         loan = self._loans.get(array.data.ptr)
         return loan.block if loan is not None and (array.flags.c_contiguous or array.flags.f_contiguous) else None
 
-    def claim(self, block: Block) -> Owner | None:
-        """Hand over a block that no array uses any more. Otherwise return the owner that still does."""
-        owner = self._loans[block.address]()
-        if owner is None:
-            del self._loans[block.address]
-        return owner
+    def owner_of(self, block: Block) -> Owner | None:
+        """None if no array uses the block any more."""
+        loan = self._loans.get(block.address)
+        return None if loan is None else loan()
+
+    def hand_over(self, block: Block) -> None:
+        """Give up a block that has no owner. Like `close`, call it with Ctrl-C held back."""
+        del self._loans[block.address]
+        self._blocks.remove(block)
 
     def close(self) -> None:
         self._closed = True
-        self.retire_spares()
-        while self._loans:
-            _, loan = self._loans.popitem()
-            self._retire(loan.block, loan())
+        while self._blocks:
+            block = self._blocks.pop()
+            self._retire(block, self.owner_of(block))
+        self._loans.clear()
+        self._spares.clear()

@@ -52,12 +52,14 @@ class Sweeper:
 
     def sweep(self, thorough: bool, mentioned: Collection[str] = ()) -> None:
         """A sweep that is not `thorough` runs during a cell, and looks only into what was just dropped."""
-        if not self._lock.acquire(blocking=thorough):
-            return
-        try:
-            self._sweep(thorough, mentioned)
-        finally:
-            self._lock.release()
+        if thorough:
+            with self._lock:  # After a bare `acquire`, Ctrl-C could leave it held.
+                self._sweep(thorough, mentioned)
+        elif self._lock.acquire(blocking=False):
+            try:
+                self._sweep(thorough, mentioned)
+            finally:
+                self._lock.release()
 
     def _sweep(self, thorough: bool, mentioned: Collection[str]) -> None:
         storage = self._storage

@@ -27,6 +27,7 @@ class _Shift:
 
     def leave(self) -> None:
         if self.working.pop() == 0:
+            self.work = None  # An idle thread must keep no array alive.
             self.over.set()
 
 
@@ -62,7 +63,7 @@ class Crew:
             with uninterrupted():
                 if called:
                     shift.over.wait()
-                shift.work = self._shift = None  # An idle thread must keep no array alive.
+                self._shift = None
                 errors, shift.errors = shift.errors[:1], []
         if errors:
             raise errors.pop()

@@ -1,0 +1,123 @@
+"""Presses Ctrl-C at each place in some `%gpu` lines where Python could hear it, and prints how many there were.
+
+Python runs a signal handler on entering a function and on returning from C, and a profile hook sees both.
+"""
+
+import contextlib
+import gc
+import io
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from IPython import InteractiveShell
+
+import gpuws
+from gpuws._memory.backend import Block, wait_until
+from gpuws._process import Flag
+
+SIZE, RING_SIZE = 2 << 20, 17 << 20
+ONES = f"xp.ones({SIZE}, 'u1')"
+# What comes before each attempt, and the attempt.
+ROUNDS = (
+    ([f"--fresh a = {ONES}"], f"a = {ONES} * {ONES} + 1"),
+    ([f"--fresh a = {ONES}"], f"a = {ONES}"),
+    ([], "a = [2] * 9"),
+    ([], "load a small.npy"),
+    ([], "load a large.npy"),
+    ([f"a = {ONES}", "unpark a"], "park a"),
+    ([f"a = {ONES}", "park a"], "unpark a"),
+    ([f"a = {ONES}"], "keep a"),
+    ([f"--keep a = {ONES}"], "free a"),
+)
+CALLERS = 3  # Two calls that differ only further up count as one place.
+
+shell, ws = InteractiveShell.instance(), gpuws.workspace()
+shell.extension_manager.load_extension("gpuws")
+shell.user_ns["xp"] = gpuws.xp
+visited, lost = {}, []
+Block.__del__ = lambda block: block.address and lost.append(block.size)
+
+
+def gpu(line):
+    with contextlib.redirect_stdout(io.StringIO()):
+        shell.run_line_magic("gpu", line)
+
+
+def interrupt_at_a_new_place(frame, event, _):
+    if event not in ("call", "c_return") or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return
+    place, is_near = [event], False
+    while frame and len(place) <= CALLERS:
+        place.append((frame.f_code, frame.f_lasti))
+        is_near |= frame.f_globals.get("__name__", "").startswith("gpuws.")
+        frame = frame.f_back
+    if is_near and tuple(place) not in visited:
+        visited[tuple(place)] = None
+        raise KeyboardInterrupt
+
+
+def attempt(line):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt_at_a_new_place)
+        try:
+            shell.run_line_magic("gpu", line)
+        finally:
+            sys.setprofile(None)
+
+
+def own_locks():
+    parts = [part for part in gc.get_objects() if type(part).__module__.startswith("gpuws.") and type(part) is not Flag]
+    kinds = type(threading.Lock()), type(threading.RLock())
+    attributes = ((part, *item) for part in parts for item in getattr(part, "__dict__", {}).items())
+    return {f"{type(part).__name__}.{name}": value for part, name, value in attributes if isinstance(value, kinds)}
+
+
+def is_free(lock):
+    return lock.acquire(timeout=20) and not lock.release()
+
+
+def check(locks):
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert ("a" in ws) == ("a" in shell.user_ns)
+    if "a" in ws:
+        assert ws["a"] is shell.user_ns["a"] and set(gpuws.to_host(ws["a"])[::4096]) in ({1}, {2})
+    with ThreadPoolExecutor(1) as other_thread:
+        for name, lock in locks.items():
+            assert other_thread.submit(is_free, lock).result(), f"{name} is held after {next(reversed(visited))}"
+
+
+def is_all_given_back():
+    state = ws.snapshot()
+    return not (state.arrays or state.device_bytes or state.parked_bytes or state.pinned_bytes)
+
+
+def main():
+    np.save("small.npy", np.full(SIZE, 2, "u1"))
+    np.save("large.npy", np.full(RING_SIZE, 2, "u1"))
+    sys.unraisablehook = lambda details: None  # Python reports an interrupt that lands in a finalizer.
+    for preparation, line in ROUNDS:
+        for step in (*preparation, line):  # What happens once, such as an import, is not gpuws's to guard.
+            gpu(step)
+        locks, count = own_locks(), -1
+        while count < len(visited):
+            count = len(visited)
+            for step in preparation or ["free --all"]:
+                gpu(step)
+            attempt(line)
+            check(locks)
+        gpu("free --all")
+    other = threading.Thread(target=ws.declare, args=("a", lambda: [1]), daemon=True)
+    other.start()
+    other.join(20)
+    assert not other.is_alive(), "the name's turn never ended"
+    ws.trim()
+    assert wait_until(is_all_given_back, 20), ws.snapshot()
+    assert not lost and not [block for block in gc.get_objects() if type(block) is Block and block.address], lost
+    print(count)
+
+
+if __name__ == "__main__":
+    main()
