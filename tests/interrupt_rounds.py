@@ -69,7 +69,9 @@ def attempt(line):
 
 
 def own_locks():
-    parts = [part for part in gc.get_objects() if type(part).__module__.startswith("gpuws.") and type(part) is not Flag]
+    parts = [
+        part for part in gc.get_objects() if str(type(part).__module__).startswith("gpuws.") and type(part) is not Flag
+    ]
     kinds = type(threading.Lock()), type(threading.RLock())
     attributes = ((part, *item) for part in parts for item in getattr(part, "__dict__", {}).items())
     return {f"{type(part).__name__}.{name}": value for part, name, value in attributes if isinstance(value, kinds)}

@@ -71,8 +71,8 @@ def pick(options, number):
     return sorted(options)[number % len(options)]
 
 
-class Enough(BaseException):
-    """Ends a run between two steps. Hypothesis would take an `Exception` for a failure."""
+class Enough(KeyboardInterrupt):
+    """Ends a run between two steps. Hypothesis would take any other exception for a failure."""
 
 
 class Card:
@@ -124,6 +124,8 @@ class Session(RuleBasedStateMachine):
 
     def teardown(self):
         self.k.run("%gpu free --all", "%reset_selective -f ^(a|b|c|view.)$")
+        held = self.k.value("parked() + ws.snapshot().device_bytes")
+        assert not held, self.k.run("for left in ws.snapshot().arrays: print(left, ws.why(left.name))")
 
     @initialize(number=PICKS)
     def skip_the_simplest_session(self, number):
@@ -241,7 +243,6 @@ def run_sessions(lab, card, first_seed):
     except BaseException:
         card.meeting.abort()
         raise
-    eventually(lambda: bench.k.value("ws.snapshot().device_bytes") == 0)
     return bench.cells + Counter(steps=bench.steps)
 
 
@@ -252,6 +253,8 @@ def test_random_sessions(tmp_path_factory):
     with ThreadPoolExecutor(KERNELS) as pool, contextlib.ExitStack() as stack:
         labs = [stack.enter_context(contextlib.closing(Lab(tmp_path_factory.mktemp("lab")))) for _ in range(KERNELS)]
         runs = [pool.submit(run_sessions, lab, card, number) for number, lab in enumerate(labs, FIRST_SEED)]
+        if errors := [error for run in runs if (error := run.exception())]:
+            raise BaseExceptionGroup("of the kernels' runs", errors)
         cells = sum((run.result() for run in runs), Counter())
     print(dict(cells))
     assert cells["restart"] + cells["kill"] and cells["steps"] >= STEPS

@@ -47,8 +47,8 @@ def test_an_interrupt_at_any_moment_leaves_a_whole_array_and_leaks_nothing(lab, 
 
 
 def test_an_interrupt_at_each_place_where_python_hears_one(lab):
-    finished = lab.spawn("-m", "interrupt_rounds", GPUWS_WORKSPACE="places").communicate(timeout=280)
-    assert finished[1] == "" and int(finished[0]) > 500
+    stdout, stderr = lab.spawn("-m", "interrupt_rounds", GPUWS_WORKSPACE="places").communicate(timeout=280)
+    assert not stderr and int(stdout) > 500, stderr
 
 
 def test_finalizers_may_fire_while_the_lock_is_held(lab):

@@ -20,6 +20,7 @@ _RECENT = ("_", "__", "___")
 _HISTORY_NAME = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out")
 # `%reset -f out` alone leaves copies of the last three behind.
 _FORGET_OUTPUTS = 'get_ipython().displayhook.flush(); get_ipython().user_ns_hidden.update(_="", __="", ___="")'
+_LINKS = (BaseException, TracebackType, FrameType)
 _TRACEBACK = "the last traceback"
 _REPLACE_TRACEBACK = 'raise RuntimeError("a newer error replaces the traceback")'
 
@@ -125,45 +126,45 @@ def _run_slots(shell: Any) -> Iterator[Slot]:
                 yield Slot(f"{name} of a script run with %run", line, value, release)
 
 
-def _exceptions(shell: Any) -> list[BaseException]:
-    result = shell.last_execution_result
-    queue = [
-        getattr(sys, "last_value", None),
-        getattr(sys, "last_exc", None),
-        shell.InteractiveTB.__dict__.get("tb"),
-    ]
-    queue += [result.error_in_exec, result.error_before_exec] if result is not None else []
-    found: dict[int, BaseException] = {}
-    while queue:
-        error = queue.pop()
-        if isinstance(error, BaseException) and identity(error) not in found:
-            found[identity(error)] = error
-            queue += [error.__cause__, error.__context__]
-            queue += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    return list(found.values())
-
-
-def _finished_frames(shell: Any, errors: list[BaseException]) -> list[FrameType]:
-    starts = [getattr(sys, "last_traceback", None), shell.InteractiveTB.__dict__.get("tb")]
-    starts += [error.__traceback__ for error in errors]
-    frames: list[FrameType | None] = []
-    for link in starts:
-        while isinstance(link, TracebackType):
-            frames.append(link.tb_frame)
-            link = link.tb_next
-    debugger = vars(shell.InteractiveTB).get("pdb")  # %debug keeps the frames that it last showed.
+def _last_errors(shell: Any) -> list[object]:
+    """They need not agree: an error that is shown without frames leaves the one before it in `InteractiveTB`."""
+    result, printer = shell.last_execution_result, vars(shell.InteractiveTB)
+    starts = [getattr(sys, name, None) for name in ("last_value", "last_exc", "last_traceback")] + [printer.get("tb")]
+    starts += [result.error_in_exec, result.error_before_exec] if result is not None else []
+    debugger = printer.get("pdb")  # %debug keeps the frames that it last showed.
     for name in ("curframe", "botframe", "returnframe", "stopframe", "initial_frame", "enterframe"):
-        frames.append(getattr(debugger, name, None))
-    frames += [frame for frame, _ in getattr(debugger, "stack", None) or ()]
-    finished: dict[int, FrameType] = {}
-    for frame in frames:
-        # A frame shows its code to the collector only once it has ended. A live one must not be touched.
-        while isinstance(frame, FrameType) and identity(frame) not in finished:
-            if not any(referent is frame.f_code for referent in gc.get_referents(frame)):
-                break
-            finished[identity(frame)] = frame
-            frame = frame.f_back
-    return list(finished.values())
+        starts.append(getattr(debugger, name, None))
+    return starts + [frame for frame, _ in getattr(debugger, "stack", None) or ()]
+
+
+def _has_ended(frame: FrameType) -> bool:
+    """A frame shows its code to the collector only once it has ended. A live one must not be touched."""
+    return any(referent is frame.f_code for referent in gc.get_referents(frame))
+
+
+def _locals_of(shell: Any, frame: FrameType) -> dict[str, Any]:
+    variables, module = frame.f_locals, sys.modules.get(frame.f_globals.get("__name__", ""))
+    return {} if variables is shell.user_ns or variables is getattr(module, "__dict__", None) else variables
+
+
+def _remains(shell: Any) -> list[Any]:
+    """The exceptions, tracebacks and finished frames that the last errors lead to."""
+    queue = _last_errors(shell)
+    found: dict[int, object] = {}
+    while queue:
+        link: Any = queue.pop()
+        kind = type(link)
+        if not is_a(kind, _LINKS) or identity(link) in found or (kind is FrameType and not _has_ended(link)):
+            continue
+        found[identity(link)] = link
+        if kind is TracebackType:
+            queue += [link.tb_next, link.tb_frame]
+        elif kind is FrameType:
+            queue += [link.f_back, *_locals_of(shell, link).values()]
+        else:
+            queue += [link.__cause__, link.__context__, link.__traceback__]
+            queue += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+    return list(found.values())
 
 
 def _overwrite_local(frame: FrameType, name: str, value: object) -> None:
@@ -177,22 +178,18 @@ def _traceback_slots(shell: Any) -> Iterator[Slot]:
     def slot(value: object, release: Callable[..., None], *arguments: object, shared: bool = False) -> Slot:
         return Slot(_TRACEBACK, _REPLACE_TRACEBACK, value, functools.partial(release, *arguments), shared)
 
-    errors = _exceptions(shell)
-    for error in errors:
+    remains = _remains(shell)
+    for error in (link for link in remains if isinstance(link, BaseException)):
         yield slot(error.args, setattr, error, "args", (PLACEHOLDER,))
         if isinstance(error, AttributeError):
             yield slot(error.obj, setattr, error, "obj", None)
         attributes = instance_dict(error) or {}
         yield from (slot(value, _replace, attributes, name, value) for name, value in list(attributes.items()))
-    for frame in _finished_frames(shell, errors):
-        code, variables = frame.f_code, frame.f_locals
-        if variables is shell.user_ns or variables is getattr(
-            sys.modules.get(frame.f_globals.get("__name__", "")), "__dict__", None
-        ):
-            continue
+    for frame in (link for link in remains if isinstance(link, FrameType)):
+        code, variables = frame.f_code, _locals_of(shell, frame)
         for name, value in list(variables.items()):
-            if isinstance(value, BaseException | FrameType | TracebackType):
-                continue  # These lead to the frames that are handled here, one local at a time.
+            if is_a(type(value), _LINKS):
+                continue  # These are among the remains, and are dealt with one reference at a time.
             if code.co_flags & CO_OPTIMIZED:
                 yield slot(
                     value,
