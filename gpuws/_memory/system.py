@@ -112,7 +112,7 @@ def access_to(address: int, nbytes: int) -> Literal["none", "read", "write"]:
 
 def absolute_path(path: str) -> str:
     """`os.path.abspath` is wrong about ".." after a link. Later links stay, as they may be pointed elsewhere."""
-    parts = Path(path).parts
+    parts = Path(path).parts if ".." in path else ()
     cut = max((number for number, part in enumerate(parts, 1) if part == ".."), default=0)
     return os.path.abspath(Path(os.path.realpath(Path(*parts[:cut])), *parts[cut:]) if cut else path)
 

@@ -64,6 +64,7 @@ class Mover:
         self.rings = {is_upload: Ring(backend, pinned, is_upload) for is_upload in (True, False)}
         self.is_closing = False
         self._bus = backend.bus
+        self._spare_buffers: list[Bytes] = []  # Fresh pages would cost more than the copy.
 
     def trim(self) -> None:
         for ring in self.rings.values():
@@ -87,10 +88,7 @@ class Mover:
             return
         plan: Plan = functools.partial(self._runs, rest, _fill if is_upload else _drain)
         if is_small:
-            for run in plan(_UNSTAGED_PIECE):
-                for piece in run:
-                    move_through(self._bus, np.empty(piece.nbytes, np.uint8), piece, is_upload)
-            return
+            return self._move_unstaged(plan, is_upload)
         total, device = sum(pair.on_device.nbytes for pair in rest), self._bus.device_of(rest[0].on_device)
         self.wait_for(self._bus.stream_fence().passed)
         with Progress(label) as progress:
@@ -100,6 +98,16 @@ class Mover:
                 progress.show(done, total)
 
             self.rings[is_upload].run(plan, total, device, watch, share)
+
+    def _move_unstaged(self, plan: Plan, is_upload: bool) -> None:
+        try:
+            buffer = self._spare_buffers.pop()
+        except IndexError:
+            buffer = np.empty(_UNSTAGED_PIECE, np.uint8)
+        for run in plan(_UNSTAGED_PIECE):
+            for piece in run:
+                move_through(self._bus, buffer, piece, is_upload)
+        self._spare_buffers[:] = [buffer]
 
     def wait_for(self, has_passed: Callable[[], bool]) -> None:
         wait_until(lambda: self.is_closing or has_passed(), math.inf)

@@ -5,7 +5,7 @@ import json
 from common import ON_GPU, GiB, size
 
 HEADLINE = 4 * GiB if ON_GPU else GiB // 4
-SMALLER = [1 << 10, 32 << 10, 1 << 20, 3 << 20, 32 << 20, 128 << 20]
+SMALLER = [1 << 10, 32 << 10, 1 << 20, 3 << 20, 12 << 20, 20 << 20, 32 << 20, 128 << 20]
 STOCK = {"upload": "`cupy.asarray`", "download": "`.get()`", "npy": "`cupy.load`"}
 
 
@@ -47,6 +47,7 @@ def headlines(found):
         ("safetensors, one tensor", "one tensor", 3, up, "aim: ahead of every peer"),
         ("safetensors, 300 tensors", "300 tensors", 3, up, "aim: ahead of every peer"),
         ("`map_chunks`, cheap `f`, with `out=`", "map_chunks", 4, max(up, down), "aim 100%"),
+        ("The same within a pinned array", "map_chunks pinned", None, max(up, down), "aim 100%"),
     ):
         (_, ours), (_, stock), *_ = found[key].items()
         peers = "; ".join(f"{name} {rate(t) if t else 'does not run here'}" for name, t in list(found[key].items())[1:])

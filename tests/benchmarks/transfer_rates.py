@@ -46,9 +46,10 @@ def typical(action, nbytes):
 
 
 def side_by_side(ours, theirs, nbytes):
-    if nbytes > 8 << 20:
+    if nbytes > 32 << 20:
         return typical(ours, nbytes), typical(theirs, nbytes)
-    turns = [(seconds(ours, 20), seconds(theirs, 20)) for _ in range(11)]
+    repeats = 20 if nbytes < 8 << 20 else 3
+    turns = [(seconds(ours, repeats), seconds(theirs, repeats)) for _ in range(11)]
     return tuple(map(statistics.median, zip(*turns, strict=True)))
 
 
@@ -118,7 +119,7 @@ def headlines(source, basic):
     def declared():
         shell.run_line_magic("gpu", "load x a.npy;")
 
-    def plain_loop():
+    def plain_loop(source=source, out=out):
         for start in range(0, nbytes, CHUNK):
             out[start : start + CHUNK] = download(upload(source[start : start + CHUNK]) + 1)
 
@@ -145,6 +146,10 @@ def headlines(source, basic):
     locked = gpuws.pinned(nbytes, "u1")
     found["limit up"] = typical(lambda: there.set(locked) if ON_GPU else np.copyto(there, locked), nbytes)
     found["limit down"] = typical(lambda: download(there, locked), nbytes)
+    found["map_chunks pinned"] = {
+        "gpuws": typical(lambda: gpuws.map_chunks(lambda x: x + 1, locked, out=locked), nbytes),
+        "a plain loop": seconds(lambda: plain_loop(locked, locked)),
+    }
     return found | dict(checkpoints(source))
 
 
