@@ -49,7 +49,10 @@ def install(extras: list[str]) -> None:
         return
     print(f"Installing {requirement} in {ENVIRONMENT}", flush=True)
     if not (ENVIRONMENT / "made").exists():
-        venv.create(ENVIRONMENT, with_pip=True, symlinks=sys.platform != "win32")
+        try:
+            venv.create(ENVIRONMENT, with_pip=True, symlinks=sys.platform != "win32")
+        except subprocess.CalledProcessError:
+            sys.exit("This Python cannot put pip in an environment. On Debian or Ubuntu, install python3-venv.")
         (ENVIRONMENT / "made").touch()
     if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", requirement], cwd=ROOT):
         sys.exit("The installation failed. Mend what pip reports above, and run this again.")

@@ -1,10 +1,12 @@
 """What belongs to the process rather than to a module: lasting state and the interrupt signal."""
 
 import math
+import os
 import signal
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -33,6 +35,18 @@ def once(key: str, make: Callable[[], T]) -> T:
                 store[key] = make()
     value: T = store[key]
     return value
+
+
+def renew_at_fork(owner: object, name: str, make: Callable[[], object] = threading.RLock) -> None:
+    """Give a forked child a new lock in that attribute, as the old one may belong to a thread that is gone."""
+    reference = weakref.ref(owner)
+
+    def renew() -> None:
+        if (survivor := reference()) is not None:
+            setattr(survivor, name, make())
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=renew)
 
 
 class Flag:

@@ -2,7 +2,10 @@
 
 import textwrap
 
+import pytest
 from harness import BACKEND
+
+import gpuws
 
 START = """
 import gc, sys, threading, gpuws
@@ -61,6 +64,24 @@ def test_threads_that_declare_one_name_evaluate_it_once(lab):
     print(len(calls), len(results), len(set(map(id, results))))
     """
     assert run(lab, code) == "1 8 1"
+
+
+def test_threads_never_evaluate_one_name_at_the_same_time(lab):
+    code = """
+    inside, crowds = [], []
+    def make():
+        inside.append(1); threading.Event().wait(0.002); crowds.append(len(inside)); inside.pop()
+        return [1]
+    threads = [threading.Thread(target=lambda: [ws.declare("x", make, fresh=True) for _ in range(40)]) for _ in "abc"]
+    [t.start() for t in threads]; [t.join() for t in threads]
+    print(len(crowds), max(crowds))
+    """
+    assert run(lab, code) == "120 1"
+
+
+def test_there_is_no_second_workspace():
+    with pytest.raises(gpuws.Error, match=r"gpuws\.workspace\(\)"):
+        gpuws.GPUWorkspace()
 
 
 def test_threads_declare_and_drop_at_once(lab):

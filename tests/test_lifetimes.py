@@ -32,6 +32,8 @@ def test_dropping_the_name_frees_the_array(k, meter, drop):
         ["def f(a): 1 / 0\nf(x)", "raise ValueError"],
         ["raise ValueError(x)"],
         ["x.shpe"],
+        ["class Own(dict):\n    values = items = None", "x", "eval('undefined', {}, Own())"],
+        ["class Frozen(Exception):\n    args = __setattr__ = None\ndef f(error): 1 / 0\nf(Frozen(x))"],
         ["x.shpe", "%gpu free unknown"],
         ["raise ValueError(x)", "= ="],
         ["def f(a):\n    try: a.shpe\n    except AttributeError as e: kept = e\n    1 / 0\nf(x)"],
@@ -52,6 +54,12 @@ def test_hidden_references_do_not_keep_a_dropped_array(k, meter, cells):
     assert meter.arrays() == 1
     k.run("del x")
     assert meter.arrays() == 0
+
+
+def test_an_errors_message_outlives_the_array_beside_it(k):
+    k.attempt("%gpu x = [1]\nraise ValueError('bad input', x)")
+    k.run("del x")
+    assert k.value("sys.last_value.args") == ("bad input", "<an array that gpuws has released>")
 
 
 def test_an_interrupted_function_does_not_keep_it(k, meter):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._errors import Error
 from .._memory import foreign
 from .._memory.backend import Array
-from .._process import identity
+from .._process import identity, renew_at_fork
 from .._units import plural
 from . import files, reuse, signature, values
 from .ledger import Entry
@@ -53,6 +53,7 @@ class Declarer:
         self._parking = parking
         self._ladder = ladder
         self._turns = Turns()
+        renew_at_fork(self, "_turns", Turns)
 
     def declare(self, declaration: Declaration) -> list[Outcome]:
         storage = self._storage

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._errors import Error, out_of_memory
 from .._memory.backend import IDLE_GRACE_SECONDS, Block
-from .._process import uninterrupted
+from .._process import renew_at_fork, uninterrupted
 from .._units import format_list, format_size
 from .holders import Ranges
 from .ledger import Entry
@@ -27,6 +27,7 @@ class Parking:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._moving = threading.RLock()
+        renew_at_fork(self, "_moving")
 
     def obstacle_to_automatic(self) -> str | None:
         """Why nothing may be moved without being asked for, if so."""

@@ -11,6 +11,7 @@ from .._errors import Error, out_of_memory
 from .._memory import foreign, pools
 from .._memory.backend import Block, wait_until
 from .._memory.foreign import Allocation
+from .._process import renew_at_fork
 from .._units import MiB, format_list, format_size, plural
 from .accounting import OrdinaryArrays
 from .allocator import AllocatorHook
@@ -39,6 +40,7 @@ class Ladder:
         self._storage = storage
         self._parking = parking
         self._climbing = threading.RLock()
+        renew_at_fork(self, "_climbing")
         self._this_thread = threading.local()
         self.hook = AllocatorHook(self._for_cupy)
         self.overview = Overview(storage, self.hook)

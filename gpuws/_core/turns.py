@@ -1,7 +1,10 @@
 """Threads take turns at a name, so that two which declare it evaluate it once."""
 
+import math
 import threading
 from collections.abc import Sequence
+
+from .._memory.backend import wait_until
 
 
 class Turns:
@@ -14,12 +17,12 @@ class Turns:
     def take(self, names: Sequence[str], turn: "threading.Lock") -> None:
         """Wait until no other thread has any of the names, and have them until `turn` is released."""
         me = threading.get_ident()
-        while True:
+
+        def try_to_take() -> bool:
             with self._changing:
-                holders = self._holders = {name: held for name, held in self._holders.items() if held[1].locked()}
-                ahead = [held[1] for held in map(holders.get, names) if held and held[0] != me]
-                if not ahead:
-                    self._holders = dict.fromkeys(names, (me, turn)) | holders
-                    return
-            with ahead[0]:
-                pass
+                holders = {name: held for name, held in self._holders.items() if held[1].locked()}
+                is_free = all(holders[name][0] == me for name in names if name in holders)
+                self._holders = dict.fromkeys(names if is_free else (), (me, turn)) | holders
+            return is_free
+
+        wait_until(try_to_take, math.inf)  # Waiting on the other's lock would make an ended turn look alive.

@@ -1,7 +1,6 @@
 """The workspace: the Python API, on which the magics are a thin layer."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from traitlets import observe, validate
 
 from .._errors import Error, UnknownName, public, suggestion
-from .._process import once
+from .._process import lasting_state, once
 from .._units import format_list, format_size
 from .declarer import Declarer, value_of
 from .ledger import Entry
@@ -31,7 +30,9 @@ class GPUWorkspace(WorkspaceSettings):
     the rest of gpuws.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, _key: object = None) -> None:
+        if _key is not lasting_state():
+            raise Error("A process has one workspace. Get it from gpuws.workspace().")
         super().__init__()
         self.trait_values(config=True)  # A bad environment variable is an error now, not in some later hook.
         self._storage = Storage(self)
@@ -39,13 +40,6 @@ class GPUWorkspace(WorkspaceSettings):
         self._ladder = Ladder(self._storage, self._parking)
         self._overview = self._ladder.overview
         self._declarer = Declarer(self._storage, self._ladder, self._parking)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._renew_locks)
-
-    def _renew_locks(self) -> None:
-        self._declarer = Declarer(
-            self._storage, self._ladder, self._parking
-        )  # Its turns may belong to threads that are gone.
 
     @validate("backend", "shareable")
     def _only_before_use(self, proposal: Any) -> Any:
@@ -277,4 +271,4 @@ class GPUWorkspace(WorkspaceSettings):
 
 
 def the_workspace() -> GPUWorkspace:
-    return once("workspace", GPUWorkspace)
+    return once("workspace", lambda: GPUWorkspace(lasting_state()))

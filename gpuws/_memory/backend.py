@@ -196,6 +196,11 @@ class Backend(ABC):
     def wait_all_idle(self, seconds: float) -> bool:
         return all(self.wait_idle(device, seconds) for device in self.active_devices())
 
+    def drain(self, devices: list[int]) -> None:
+        """Wait for as long as it takes, ahead of a driver call that would do so without hearing Ctrl-C."""
+        if not all(self.wait_idle(device, math.inf) for device in devices) and not self.fatal_error():
+            raise Error("This must wait for the device, so do it outside any graph capture or forked child.")
+
     def fatal_error(self) -> str | None:
         """Name the error that ruined a device's context, if one has. Never waits."""
         return None

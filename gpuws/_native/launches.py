@@ -188,7 +188,7 @@ class Launches:
                 f"No code can be loaded while {names[0]} runs. Call wait() or cancel() on its launch, or press "
                 "the stop button during any cell, such as time.sleep(9)."
             )
-        backend.wait_idle(device, math.inf)
+        backend.drain([device])
         with backend.using(device):  # Loads gpuws's own kernel, for declarations beside a running one.
             self._spare_controls.setdefault(device, []).append(self._take_control(device))
         self.storage.tend()

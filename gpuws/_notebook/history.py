@@ -21,6 +21,8 @@ _HISTORY_NAME = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out")
 # `%reset -f out` alone leaves copies of the last three behind.
 _FORGET_OUTPUTS = 'get_ipython().displayhook.flush(); get_ipython().user_ns_hidden.update(_="", __="", ___="")'
 _LINKS = (BaseException, TracebackType, FrameType)
+# Through these, no property or `__setattr__` of the user's own exception class runs.
+_FIELDS = {**vars(AttributeError), **vars(BaseExceptionGroup), **vars(BaseException)}
 _TRACEBACK = "the last traceback"
 _REPLACE_TRACEBACK = 'raise RuntimeError("a newer error replaces the traceback")'
 
@@ -144,7 +146,10 @@ def _has_ended(frame: FrameType) -> bool:
 
 def _locals_of(shell: Any, frame: FrameType) -> dict[str, Any]:
     variables, module = frame.f_locals, sys.modules.get(frame.f_globals.get("__name__", ""))
-    return {} if variables is shell.user_ns or variables is getattr(module, "__dict__", None) else variables
+    if variables is shell.user_ns or variables is getattr(module, "__dict__", None):
+        return {}
+    # `eval` takes any mapping of the user's as its locals.
+    return variables if frame.f_code.co_flags & CO_OPTIMIZED or type(variables) is dict else {}
 
 
 def _remains(shell: Any) -> list[Any]:
@@ -162,8 +167,8 @@ def _remains(shell: Any) -> list[Any]:
         elif kind is FrameType:
             queue += [link.f_back, *_locals_of(shell, link).values()]
         else:
-            queue += [link.__cause__, link.__context__, link.__traceback__]
-            queue += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+            queue += [_FIELDS[name].__get__(link) for name in ("__cause__", "__context__", "__traceback__")]
+            queue += _FIELDS["exceptions"].__get__(link) if is_a(kind, BaseExceptionGroup) else ()
     return list(found.values())
 
 
@@ -174,30 +179,29 @@ def _overwrite_local(frame: FrameType, name: str, value: object) -> None:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def _replace_argument(error: BaseException, value: object) -> None:
+    arguments = _FIELDS["args"].__get__(error)
+    _FIELDS["args"].__set__(error, tuple(PLACEHOLDER if each is value else each for each in arguments))
+
+
 def _traceback_slots(shell: Any) -> Iterator[Slot]:
     def slot(value: object, release: Callable[..., None], *arguments: object, shared: bool = False) -> Slot:
         return Slot(_TRACEBACK, _REPLACE_TRACEBACK, value, functools.partial(release, *arguments), shared)
 
     remains = _remains(shell)
     for error in (link for link in remains if isinstance(link, BaseException)):
-        yield slot(error.args, setattr, error, "args", (PLACEHOLDER,))
-        if isinstance(error, AttributeError):
-            yield slot(error.obj, setattr, error, "obj", None)
+        yield from (slot(value, _replace_argument, error, value) for value in _FIELDS["args"].__get__(error))
+        if is_a(type(error), AttributeError):
+            yield slot(_FIELDS["obj"].__get__(error), _FIELDS["obj"].__set__, error, None)
         attributes = instance_dict(error) or {}
         yield from (slot(value, _replace, attributes, name, value) for name, value in list(attributes.items()))
-    for frame in (link for link in remains if isinstance(link, FrameType)):
+    for frame in (link for link in remains if type(link) is FrameType):
         code, variables = frame.f_code, _locals_of(shell, frame)
         for name, value in list(variables.items()):
             if is_a(type(value), _LINKS):
                 continue  # These are among the remains, and are dealt with one reference at a time.
             if code.co_flags & CO_OPTIMIZED:
-                yield slot(
-                    value,
-                    _overwrite_local,
-                    frame,
-                    name,
-                    value,
-                    shared=name in code.co_cellvars + code.co_freevars,
-                )
+                shared = name in code.co_cellvars + code.co_freevars
+                yield slot(value, _overwrite_local, frame, name, value, shared=shared)
             else:
                 yield slot(value, _replace, variables, name, value)

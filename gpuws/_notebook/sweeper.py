@@ -18,6 +18,7 @@ from .._core.ledger import Entry, Member
 from .._core.overview import search_holders
 from .._core.storage import Storage
 from .._memory import foreign
+from .._process import renew_at_fork
 from .changes import NamespaceWatch
 
 _ROUTINE_CHECKS = 16  # For each sweep, besides the paths whose variable the cell touched.
@@ -35,6 +36,7 @@ class Sweeper:
         self._release = release
         self._variables = NamespaceWatch(namespace)
         self._lock = threading.RLock()
+        renew_at_fork(self, "_lock")
         self._news: deque[Entry] = deque(storage.ledger.entries())
         self._unanchored: dict[Entry, None] = {}  # Live arrays with no variable of their own, not yet looked into.
         self._watched: dict[Member, Entry] = {}  # In the order in which their paths were last followed.

@@ -1,6 +1,5 @@
 """Pinned host memory under one budget: arrays of gpuws's own, and pins on the memory of others."""
 
-import math
 import mmap
 import weakref
 from collections.abc import Callable
@@ -112,7 +111,7 @@ class PinnedMemory:
         with self._idle.held_off():
             if not self.locks.unlocks(hold):
                 return apply()
-        self._backend().wait_all_idle(math.inf)
+        self._backend().drain(self._backend().active_devices())
         with self._idle.held_off():
             apply()
 
