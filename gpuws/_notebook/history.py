@@ -1,5 +1,6 @@
 """IPython's hidden references: old outputs, the last traceback, and the namespaces of `%run`."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -177,6 +178,18 @@ def _overwrite_local(frame: FrameType, name: str, value: object) -> None:
     _replace(frame.f_locals, name, value)
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    elif sys.version_info >= (3, 14):
+        _forget_overwritten(frame, value)
+
+
+def _forget_overwritten(frame: FrameType, value: object) -> None:
+    """A frame keeps what was overwritten in a tuple, in case its stack borrows it. A finished one has no stack."""
+    own = set(map(identity, frame.f_locals.values()))
+    tuples = ((id(each), each) for each in gc.get_referents(frame) if type(each) is tuple and identity(each) not in own)
+    places = [(address, len(each) - 1) for address, each in tuples if each and each[-1] is value]
+    for address, index in places:  # By address: the call refuses a tuple that has a second reference.
+        with contextlib.suppress(SystemError):
+            ctypes.pythonapi.PyTuple_SetItem(ctypes.c_void_p(address), ctypes.c_ssize_t(index), ctypes.py_object(None))
 
 
 def _replace_argument(error: BaseException, value: object) -> None:
