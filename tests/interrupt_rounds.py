@@ -46,8 +46,10 @@ def gpu(line):
         shell.run_line_magic("gpu", line)
 
 
-def interrupt_at_a_new_place(frame, event, _):
+def interrupt_at_a_new_place(frame, event, function):
     if event not in ("call", "c_return") or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return
+    if event == "c_return" and function.__name__ == "__enter__":  # Python hears none there, but for a bug in 3.14.
         return
     place, is_near = [event], False
     while frame and len(place) <= CALLERS:

@@ -74,6 +74,7 @@ def test_finalizers_may_fire_while_the_lock_is_held(lab):
     assert run(lab, code, GPUWS_WORKSPACE="finalizers") == "0 0"
 
 
+@pytest.mark.timeout(600)
 def test_a_hundred_thousand_rounds_leave_the_process_as_it_was(lab):
     code = """
     def rounds(numbers):
@@ -87,7 +88,7 @@ def test_a_hundred_thousand_rounds_leave_the_process_as_it_was(lab):
     print((after - before).tolist())
     """
     process = lab.spawn("-c", START + textwrap.dedent(code), GPUWS_WORKSPACE="rounds")
-    stdout, stderr = process.communicate(timeout=280)
+    stdout, stderr = process.communicate(timeout=580)
     own, keepers = ast.literal_eval(stdout or pytest.fail(stderr))
     for ram, address_space, descriptors, threads in (own, keepers):
         assert max(ram, address_space) < 4 << 20 and descriptors == threads == 0

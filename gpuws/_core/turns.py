@@ -12,7 +12,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._holders: dict[str, tuple[int, threading.Lock]] = {}  # By name: the thread, and its turn.
-        self._changing = threading.Lock()
+        self._changing = threading.RLock()
 
     def take(self, names: Sequence[str], turn: "threading.Lock") -> None:
         """Wait until no other thread has any of the names, and have them until `turn` is released."""

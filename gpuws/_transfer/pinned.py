@@ -80,6 +80,7 @@ class PinnedMemory:
             pages, hold = block.handle
             self.locks.remove(hold)
             pages.close()
+            block.address = 0
 
     def pin(self, hold: Hold, buffer: object) -> "Pin":
         """Lock someone else's memory. The pin keeps `buffer` alive."""

@@ -9,7 +9,7 @@ import panel_browser
 from harness import BACKEND, PRELUDE
 from panel_client import PanelClient
 
-ROUNDS = 5
+ROUNDS = 15
 ROUND_SECONDS = 0.5
 IDLE_SECONDS = 2
 MANY = 10_000
