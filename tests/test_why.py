@@ -134,3 +134,27 @@ def test_the_parts_of_the_card_add_up_to_the_drivers_figure(lab):
         assert parts["CuPy's cache"] >= BIG and parts["PyTorch's cache"] >= BIG
         assert used == k.value("(lambda free, total: total - free)(*xp.cuda.runtime.memGetInfo())")
     assert "in use in all" in k.run("%gpu why")
+
+
+@pytest.mark.parametrize(
+    ("heap", "hold", "path"),
+    [
+        ("[[n] for n in range(30_000)]", "heap[12_345][0] = x", "heap[12345][0]"),
+        ("[[[n] for n in range(20)] for _ in range(900)]", "heap[-1][7].append([x])", "heap[899][7][1][0]"),
+        ("{n: {'id': n, 'w': None} for n in range(30_000)}", "heap[4097]['w'] = x", 'heap[4097]["w"]'),
+        ("tuple(Model() for _ in range(30_000))", "heap[-1].w = x[1:]", "heap[29999].w"),
+        ("collections.deque([0.5, 'text'] * 15_000)", "heap[0] = x", "heap[0]"),
+        ("{Frozen(n): n for n in range(30_000)}", "heap[closure(x)] = 0", "heap"),
+    ],
+)
+def test_one_holder_among_thousands_of_like_records_is_found(k, heap, hold, path):
+    k.run(CLASSES, "%gpu x = xp.arange(9)", f"heap = {heap}\n{hold}", "del x")
+    assert [holder[0] for holder in k.value(HOLDERS)] == [path] and k.value("gc.isenabled()")
+
+
+def test_a_snapshot_lists_a_declared_name_once_it_holds_an_ordinary_array(k):
+    names = "[variable.name for variable in ws.snapshot().variables]"
+    k.run("%gpu --keep x = xp.ones(1 << 20)")
+    assert k.value(names) == []
+    k.run("x = x + 1")
+    assert k.value(names) == ["x"]

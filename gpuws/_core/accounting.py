@@ -75,16 +75,10 @@ def _shape_and_dtype(value: Any) -> tuple[tuple[int, ...], str]:
 
 def top_level_variables(storage: Storage) -> list[VariableInfo]:
     """The ordinary arrays that variables hold directly. Cheap enough for a live display."""
-    ordinary, variables, declared = (
-        OrdinaryArrays(storage),
-        storage.frontend.variables(),
-        storage.ledger.current,
-    )
-    sightings = []
-    for name, value in variables.items():
-        entry = declared.get(name)
-        if (entry is None or not entry.is_value(value)) and (sighting := ordinary.match(value)):
-            sightings.append((name, sighting))
+    with storage.lock:
+        declared = storage.ledger.bound_names()
+    ordinary, variables = OrdinaryArrays(storage), storage.frontend.variables(without=declared)
+    sightings = [(name, sighting) for name, value in variables.items() if (sighting := ordinary.match(value))]
     return [
         VariableInfo(", ".join(names), s.family, *_shape_and_dtype(variables[names[0]]), s.allocation.nbytes, s.device)
         for s, names in _counted_once(sightings)

@@ -4,9 +4,17 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
+from itertools import filterfalse
 from typing import Any
 
 from .search import Root
+
+
+def copy_without(namespace: dict[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    """Never touches the values that it leaves out, which may be thousands. Other threads may change `namespace`."""
+    if not names:
+        return dict(namespace)
+    return {name: namespace.get(name) for name in filterfalse(names.__contains__, list(namespace))}
 
 
 class Frontend:
@@ -22,9 +30,9 @@ class Frontend:
         """Tell the user one line. May be called from any thread."""
         logging.getLogger("gpuws").warning("gpuws: %s", text)
 
-    def variables(self) -> dict[str, Any]:
+    def variables(self, without: frozenset[str] = frozenset()) -> dict[str, Any]:
         """A copy of the user's own top-level variables."""
-        return dict(getattr(sys.modules.get("__main__"), "__dict__", {}))
+        return copy_without(getattr(sys.modules.get("__main__"), "__dict__", {}), without)
 
     def machinery(self) -> list[object]:
         """Objects that a search for holders must not enter."""

@@ -120,6 +120,7 @@ class Ledger:
         self.version = 0
         self._on_change = on_change
         self._on_block: dict[Block, dict[Member, Entry]] = {}
+        self._bound: tuple[int, frozenset[str]] = (-1, frozenset())
 
     def entries(self) -> Iterator[Entry]:
         yield from list(self.current.values())
@@ -128,6 +129,12 @@ class Ledger:
     def entries_on(self, blocks: Iterable[Block]) -> list[Entry]:
         """Those that have live members there."""
         return list(dict.fromkeys(entry for block in blocks for entry in self._on_block.get(block, {}).values()))
+
+    def bound_names(self) -> frozenset[str]:
+        """The variables that held their own entry's array at the last change."""
+        if self._bound[0] != self.version:
+            self._bound = self.version, frozenset(name for name, entry in self.current.items() if entry.is_bound())
+        return self._bound[1]
 
     def add(self, entry: Entry) -> None:
         for member in entry.members:

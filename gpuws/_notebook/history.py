@@ -11,6 +11,7 @@ from inspect import CO_OPTIMIZED
 from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
+from .._core.frontend import copy_without
 from .._core.reads import loaded_globals
 from .._core.steps import instance_dict, is_a
 from .._process import identity
@@ -42,9 +43,9 @@ def is_history_name(name: str) -> bool:
     return name[:1] in "_IO" and _HISTORY_NAME.fullmatch(name) is not None
 
 
-def visible_variables(shell: Any) -> dict[str, Any]:
+def visible_variables(shell: Any, without: frozenset[str] = frozenset()) -> dict[str, Any]:
     """The user's variables. `_` is one of them only if the user assigned it."""
-    variables: dict[str, Any] = shell.user_ns.copy()
+    variables = copy_without(shell.user_ns, without)
     hidden = shell.user_ns_hidden
     for name in [name for name in variables if not isinstance(name, str) or name[:1] in "_IOgeq"]:
         value = variables[name]

@@ -128,8 +128,8 @@ class Notebook(Frontend):
         else:
             self._unsaid.append(text)
 
-    def variables(self) -> dict[str, Any]:
-        return history.visible_variables(self._shell)
+    def variables(self, without: frozenset[str] = frozenset()) -> dict[str, Any]:
+        return history.visible_variables(self._shell, without)
 
     def machinery(self) -> list[object]:
         return [*history.machinery(self._shell), self._storage, self]
