@@ -32,7 +32,7 @@ Plan: TypeAlias = Callable[[int], Iterator[Iterable[Piece]]]
 
 _MOST_THREADS = 16
 _STAGING_BYTES = 120 * MiB
-# Passing the GIL and the driver's lock round costs over 100 us a piece, however many threads there are.
+# Passing the GIL and the driver's lock round costs 70 us or more a piece, however many threads there are.
 _SMALLEST_PIECE = 2 * MiB
 _LARGEST_PIECE = 16 * MiB
 _PIECE_UNIT = 64 * KiB
