@@ -81,9 +81,10 @@ def test_a_hundred_thousand_rounds_leave_the_process_as_it_was(lab):
         for n in numbers:
             ws.declare(f"a{n}", lambda: xp.empty(9 if n % 100 else 2 << 20, "u1"))
         ws.trim()
-        processes = psutil.Process(), psutil.Process(gpuws._keeper.client.survey(ws.runtime_dir)[0])
         return np.array([(*p.memory_info()[:2], p.num_fds(), p.num_threads()) for p in processes])
     anchor = ws.declare("anchor", lambda: xp.ones(9))
+    # Asked once, here: the keeper holds a descriptor for each question until a moment after its answer.
+    processes = psutil.Process(), psutil.Process(gpuws._keeper.client.survey(ws.runtime_dir)[0])
     before, after = rounds(range(5000)), rounds(range(5000, 105_000))
     print((after - before).tolist())
     """
