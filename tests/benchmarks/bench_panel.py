@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import statistics
 import time
 
@@ -9,9 +10,11 @@ import panel_browser
 from harness import BACKEND, PRELUDE
 from panel_client import PanelClient
 
-ROUNDS = 15
+ROUNDS = 60
 ROUND_SECONDS = 0.5
 IDLE_SECONDS = 2
+DELAYS = 10
+LEAK_BYTES = 40 << 20
 MANY = 10_000
 
 SETUP = f"""
@@ -77,17 +80,27 @@ def _slowdown(kernel, label, step):
     return f"Panel: slowdown of {label}", figure, f"no panel: {closed}", "under 2%", met
 
 
-def _delay(kernel, panel):
-    """From a declaration to its row's arrival, while a pure-Python loop holds the interpreter."""
+def _delay(kernel, panel, label, code, has_arrived):
+    """The worst of several, spread over the poller's cycle, while a pure-Python loop holds the interpreter."""
     delays = []
-    for name in ("first", "second", "third"):
-        declare = f"{name} = ws.declare({name!r}, lambda: xp.ones(1)); made = time.time()"
-        request = kernel.start(f"rate(python_step, 0.05); {declare}; rate(python_step, 0.55);")
-        panel.wait(lambda: name in panel.rows)  # noqa: B023
+    for number in range(DELAYS):
+        change = f"{code.format(number)}; made = time.time()"
+        lead = 0.05 * (number + 1)
+        request = kernel.start(f"# {number}\nrate(python_step, {lead}); {change}; rate(python_step, 0.55);")
+        panel.wait(functools.partial(has_arrived, panel, number))
         arrived = time.time()
         kernel.finish(request)
         delays.append(arrived - kernel.value("made"))
-    return "Panel: delay during a busy cell", f"{max(delays):.2f} s", "", "under 0.5 s", max(delays) < 0.5
+    return f"Panel: delay during a busy cell, {label}", f"{max(delays):.2f} s", "", "under 0.5 s", max(delays) < 0.5
+
+
+def _has_row(panel, number):
+    return f"new{number}" in panel.rows
+
+
+def _has_grown(panel, number):
+    cell = panel.cells[-1]
+    return cell["caption"] == f"# {number}" and sum(cell["after"]) - sum(cell["before"]) > LEAK_BYTES / 2
 
 
 def _idle(kernel):
@@ -136,7 +149,8 @@ def run(lab):
         _slowdown(kernel, "a pure-Python loop", "python_step"),
         _slowdown(kernel, "a GPU loop" if BACKEND == "cuda" else "a NumPy loop", "array_step"),
         _idle(kernel),
-        _delay(kernel, panel),
+        _delay(kernel, panel, "a new array", "new{0} = ws.declare('new{0}', lambda: xp.ones(1))", _has_row),
+        _delay(kernel, panel, "a leak into a list", f"held.append(xp.ones({LEAK_BYTES}, 'u1'))", _has_grown),
     ]
     kernel.run(DECLARE_MANY)
     rows.append(_sizes(kernel, panel))

@@ -18,7 +18,7 @@ from ..._process import THREAD_PREFIX
 from ..._units import MiB
 from ..notebook import Notebook
 
-_BUSY_TICK_SECONDS = 0.1
+_BUSY_TICK_SECONDS = 0.18  # Each takes the GIL from the cell, but two and a snapshot must fit in 0.5 s.
 _IDLE_TICK_SECONDS = 0.5
 _BUSY_ROUTINE_SECONDS = 0.25
 _IDLE_ROUTINE_SECONDS = 0.95
