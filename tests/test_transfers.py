@@ -260,6 +260,17 @@ def test_a_forked_child_on_the_host_backend_can_transfer(lab):
     assert lab.script(script, GPUWS_BACKEND="host") == "9"
 
 
+def test_shell_commands_and_forked_workers_are_quiet_after_transfers(lab):
+    k = lab.kernel()
+    k.run("%gpu a = np.ones(64 << 20, 'u1')", "%gpu save a a.npy", "%gpu load b a.npy", "%gpu park b", "%gpu panel")
+    k.run("gpuws.map_chunks(lambda chunk: chunk + 1, gpuws.to_host(a).reshape(8, -1), rows=1);")
+    k.run("for _ in range(3): gpuws.to_device_async(gpuws.to_host_async(a).result()[::2]).result()")
+    assert k.run("under_way = [gpuws.to_host_async(a) for _ in range(9)]\n!echo shell") == "shell"
+    pool = "import multiprocessing as mp\nwith mp.get_context('fork').Pool(2) as pool: print(pool.map(abs, [-1, 2]))"
+    assert k.run(pool) == "[1, 2]"
+    assert k.value("[bool(transfer.result().all()) for transfer in under_way]") == [True] * 9
+
+
 def test_exit_with_pinned_memory_and_copies_in_flight_is_clean(lab):
     script = """
     import gpuws, numpy as np

@@ -53,6 +53,9 @@ class CudaBus(Bus):
         self._context = context
         self._lockers: dict[int, Context] = {}  # By address: the context in which a range was locked.
         self._this_thread = threading.local()
+        # A fork drops other threads' locals. A stream's destructor would fail in the child, and ipykernel
+        # would then wait 10 s to print each error.
+        self._threads_streams: list[Any] = []
 
     def address_of(self, array: Any) -> int:
         address: int = array.data.ptr
@@ -87,6 +90,7 @@ class CudaBus(Bus):
             cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             streams[str(device)] = self._context().new_stream()
             streams[str(device)].use()
+            self._threads_streams.append(streams[str(device)])
 
     def map_lockable(self, nbytes: int) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)  # Shared, like the driver's own: a fork would have to copy private pages.
