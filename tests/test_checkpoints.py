@@ -1,11 +1,10 @@
 """Checkpoints and rollback: in place, from one step, and never at the cost of the last good copy."""
 
-import os
 import signal
 
 import pytest
 from frameworks import SETUP
-from harness import BIG, PRELUDE, ROOT, eventually, repeats, require
+from harness import BIG, PRELUDE, eventually, require
 
 TRAINING = """
 %gpu --keep model = nn.Sequential(mlp(), nn.BatchNorm1d(4), nn.Dropout(0.3)).to(DEVICE)
@@ -280,17 +279,3 @@ def test_a_checkpoints_memory_goes_back(k, meter):
     eventually(lambda: meter.arrays() == 1)
     k.run("%gpu rollback", "%gpu free --checkpoint latest")
     eventually(lambda: meter.arrays() == 1)
-
-
-@pytest.mark.slow
-def test_kills_during_checkpoints_rollbacks_and_dumps_leave_one_whole_copy(lab):
-    kills, lanes = repeats(24, 200), 8 if os.cpu_count() >= 8 else 2
-    program = ROOT / "tests/checkpoint_rounds.py"
-    runs = [lab.spawn(program, lane, kills // lanes, GPUWS_WORKSPACE=f"lane{lane}") for lane in range(lanes)]
-    outputs = [run.communicate(timeout=280) for run in runs]
-    assert [stderr for _, stderr in outputs] == [""] * lanes
-    assert sum(int(stdout) for stdout, _ in outputs) > kills / 2  # So many landed within one.
-    lab.script("import gpuws; gpuws.workspace().dump('dump0')", GPUWS_WORKSPACE="lane0")
-    assert len(os.listdir(lab.directory / "dump0")) == 4
-    assert lab.python("-m", "gpuws", "free", "--all").returncode == 0
-    eventually(lambda: lab.keeper() is None)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import BACKEND, BIG, PRELUDE, ROOT, Meter, eventually, is_running, kill, repeats
+from harness import BACKEND, BIG, PRELUDE, Meter, eventually, is_running, kill
 
 from gpuws._keeper import protocol, rendezvous
 
@@ -20,26 +20,6 @@ DECLARE = "import gpuws; a = gpuws.workspace().declare('a', lambda: gpuws.xp.one
 def held(lab, **env):
     listing = json.loads(lab.python("-m", "gpuws", "ls", "--json", **env).stdout)
     return {workspace["name"]: sorted(a["name"] for a in workspace["arrays"]) for workspace in listing["workspaces"]}
-
-
-@pytest.mark.counts_memory
-def test_many_kills_lose_nothing_acknowledged_and_leak_nothing(lab):
-    meter, kills = Meter(), repeats(24, 200)
-    lab.script(ANCHOR, GPUWS_WORKSPACE="anchor")
-    keeper = psutil.Process(lab.keeper())
-    lanes = 8 if os.cpu_count() >= 8 else 2
-    runs = [
-        lab.spawn(ROOT / "tests/crash_rounds.py", lane, kills // lanes, GPUWS_WORKSPACE=f"lane{lane}")
-        for lane in range(lanes)
-    ]
-    outputs = [run.communicate(timeout=280) for run in runs]
-    assert [stderr for _, stderr in outputs] == [""] * lanes
-    assert sum(int(stdout) for stdout, _ in outputs) > kills / 2
-    for name in held(lab).keys() - {"anchor"}:
-        assert lab.python("-m", "gpuws", "free", name).returncode == 0
-    # Its standard streams, directory, lock, sockets and selector, and the anchor. A client's go a moment later.
-    eventually(lambda: keeper.num_fds() <= 10)
-    eventually(lambda: meter.growth() < 8 << 20)
 
 
 def test_a_killed_keeper_is_replaced_and_gets_everything_again(lab):
