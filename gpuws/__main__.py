@@ -21,7 +21,7 @@ from ._report import doctor, plain_text
 from ._store import descriptions, lending
 from ._store.ownership import find_workspace
 from ._store.settings import WorkspaceSettings
-from ._units import format_list, format_moment, format_size
+from ._units import format_list, format_moment, format_size, printable
 
 _KERNEL_PATIENCE_SECONDS = 3.0
 
@@ -80,16 +80,17 @@ def _ls(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
     if arguments.json:
         dumps = [{key: value for key, value in note._asdict().items() if key != "paths"} for note in notes]
         print(json.dumps({"workspaces": workspaces, **({"dumps": dumps} if dumps else {})}, indent=2))
-    elif not workspaces:
+        return
+    if not workspaces:
         print("No workspace holds anything.")
-    for facts in [] if arguments.json else workspaces:
+    for facts in workspaces:
         user = "no process has it open" if facts["pid"] is None else f"open in process {facts['pid']}"
-        print(f"{plain_text.printable(facts['name'])}: {format_size(facts['device_bytes'])}, {user}")
+        print(f"{printable(facts['name'])}: {format_size(facts['device_bytes'])}, {user}")
         print(plain_text.aligned([_row(array) for array in facts["arrays"]], right=4))
         for loan in facts.get("attached", ()):
-            print(plain_text.printable(f"  {loan['name']} is attached by {loan['by']}"))
-    for note in [] if arguments.json else notes:
-        print("\n".join(plain_text.printable(f"{note.workspace}: {line}") for line in note.text().splitlines()))
+            print(printable(f"  {loan['name']} is attached by {loan['by']}"))
+    for note in notes:
+        print("\n".join(printable(f"{note.workspace}: {line}") for line in note.text().splitlines()))
 
 
 def _chosen(workspaces: list[HeldWorkspace], arguments: argparse.Namespace) -> dict[str, list[str]]:
@@ -126,7 +127,7 @@ def _free(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
     if not wait_until(lambda: not left(), _KERNEL_PATIENCE_SECONDS):
         raise Error(f"The kernel that has {format_list(left())} open has not let go yet. Try %gpu free there.")
     for workspace, names in chosen.items():
-        print(plain_text.printable(f"Freed {format_list(names)} in {workspace}."))
+        print(printable(f"Freed {format_list(names)} in {workspace}."))
     if not chosen:
         print("Nothing is waiting.")
 
@@ -150,7 +151,7 @@ def _dump(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
     saved, unreadable = _dump_waiting(settings, arguments)
     if not saved:
         raise Error(f"Nothing is waiting in {arguments.workspace}. If its kernel is running, use %gpu dump there.")
-    print(plain_text.printable(f"Dumped {format_list(saved, 10)} to {arguments.to}."))
+    print(printable(f"Dumped {format_list(saved, 10)} to {arguments.to}."))
     if unreadable:
         raise Error(f"{format_list(unreadable)} was not dumped, as {later}. Upgrade gpuws.")
 

@@ -43,7 +43,7 @@ if not TYPE_CHECKING:
 
 
 class UnknownName(Error, KeyError):
-    """The workspace has no array of this name."""
+    """The workspace has no entry of this name."""
 
     __str__ = Error.__str__  # KeyError would quote the whole message.
 

@@ -1,5 +1,6 @@
 """Sizes, times, names and lists as people write them."""
 
+import keyword
 import re
 import time
 import unicodedata
@@ -22,6 +23,11 @@ def printable(text: str) -> str:
 def without_controls(message: str) -> str:
     """Like `printable`, for a whole message, which keeps its lines and tabs."""
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], message)
+
+
+def is_name(word: str) -> bool:
+    """Whether a variable or an attribute can be written so."""
+    return word.isidentifier() and not keyword.iskeyword(word)
 
 
 def as_word(name: str) -> str:

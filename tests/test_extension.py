@@ -85,7 +85,7 @@ def test_ls_gives_text_and_html_in_which_names_stay_text(sh):
 
 
 def test_help_and_doctor(k):
-    from gpuws._notebook.magics import SUBCOMMANDS
+    from gpuws._notebook.subcommands import SUBCOMMANDS
 
     assert all(f"%gpu {command}" in k.run("%gpu help") for command in SUBCOMMANDS)
     rows = dict(line.split(None, 1) for line in k.run("%gpu x = [1]", "%gpu doctor").splitlines())

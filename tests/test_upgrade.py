@@ -56,6 +56,7 @@ STORED = {
     "by_function": Stored("%gpu --keep by_function = loud(ramp(config))", "whole(by_function)"),
     "by_arrays": Stored("%gpu --keep by_arrays = loud(base[:3] * small + len(large))", "whole(by_arrays)"),
     "by_file": Stored("%gpu --keep by_file = loud(np.loadtxt('table.txt'))", "whole(by_file)"),
+    "by_own_load": Stored("%gpu --keep by_own_load = loud(gpuws.load('scan.npy'))", "whole(by_own_load)"),
     "by_link": Stored("%gpu --keep by_link = loud(np.load('link.npy'))", "whole(by_link)"),
     "by_listing": Stored(
         "%gpu --keep by_listing = loud([np.load(p) for p in glob.glob('s*.npy')])", "whole(by_listing)"

@@ -130,7 +130,7 @@ def test_no_jumble_of_words_breaks_the_advice():
     vocabulary, offered = slips.Vocabulary(magics.FLAGS, {"k": None}, ["u"], ["best"]), 0
     for _ in range(3000):
         line = chance.choice([" ", " ", ""]).join(chance.choices(words, k=chance.randrange(5)))
-        slips.correct_cell_line(line, magics.CELL_SUBCOMMANDS, vocabulary)
+        slips.correct_cell_line(line, vocabulary)
         if correction := slips.correct(line, vocabulary):
             offered += 1
             assert correction.line != line

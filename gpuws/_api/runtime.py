@@ -3,11 +3,13 @@
 import atexit
 import os
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from .._checkpoints import night_notes
 from .._checkpoints.capture import Capturer
 from .._checkpoints.checkpoints import Checkpoints
-from .._checkpoints.dumps import Dumps
+from .._checkpoints.dumps import Dumps, Restored, passed_over_notice
 from .._checkpoints.put_back import PutBack
 from .._declare.declarer import Declarer
 from .._declare.keeping import Keeping
@@ -177,6 +179,14 @@ class Runtime:
     def trim(self) -> int:
         self.transfers.pinned.make_room()
         return self.ladder.trim()
+
+    def restore_dump(self, directory: str, names: Sequence[str], trust: bool) -> Restored:
+        restored = self.dumps.restore(directory, names, trust)
+        night_notes.note_restored(self.settings, directory)
+        self.catch_up()
+        if restored.passed_over:
+            self.surroundings.say(passed_over_notice(restored.passed_over))
+        return restored
 
     def _run_idle_work_between_cells(self) -> None:
         if not self.surroundings.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.

@@ -8,9 +8,7 @@ from typing import Any
 
 from traitlets import observe, validate
 
-from .._checkpoints import night_notes
 from .._checkpoints.checkpoints import checked_label
-from .._checkpoints.dumps import passed_over_notice
 from .._declare.declaration import Declaration, paths_to_watch
 from .._errors import Error, public
 from .._files.loading import path_text
@@ -205,14 +203,9 @@ class GPUWorkspace(WorkspaceSettings):
         return restored
 
     def _restore_dump(self, directory: str, names: tuple[str, ...], trust: bool) -> dict[str, Any]:
-        runtime = self._runtime
-        restored = runtime.dumps.restore(directory, names, trust)
-        night_notes.note_restored(self, directory)
-        runtime.catch_up()
-        if restored.passed_over:
-            runtime.surroundings.say(passed_over_notice(restored.passed_over))
+        restored = self._runtime.restore_dump(directory, names, trust)
         for entry in (entry for entry, _ in restored.entries if entry.torn):
-            runtime.surroundings.say(f"{entry.name}: {torn.notice(self._store, entry)}.")
+            self._runtime.surroundings.say(f"{entry.name}: {torn.notice(self._store, entry)}.")
         return {entry.name: value for entry, value in restored.entries}
 
     @public
@@ -275,8 +268,9 @@ class GPUWorkspace(WorkspaceSettings):
     def unpark(self, *names: str) -> list[str]:
         """Bring parked entries back, making room if need be, and return the names that moved."""
         self._runtime.catch_up()
-        require_own(self._store.require(names, nameless_too=True), "unparked")
-        moved = self._runtime.ladder.unpark(self._store.require(names, nameless_too=True))
+        entries = self._store.require(names, nameless_too=True)
+        require_own(entries, "unparked")
+        moved = self._runtime.ladder.unpark(entries)
         return [entry.name for entry in self._store.entries_on(moved)]
 
     @public

@@ -8,7 +8,6 @@ import zlib
 from .npy import MAGIC
 
 _PICKLE = "a pickle, which could run any code"
-_IMAGE = ("an image", "imageio.v3.imread({path})")
 
 # How a file starts, what that makes it, and an expression that reads it.
 _FORMATS = (
@@ -18,7 +17,7 @@ _FORMATS = (
     (rb"MATLAB", "a MATLAB file", "scipy.io.loadmat({path})[VARIABLE]"),
     (rb"PAR1", "Parquet", "pandas.read_parquet({path}).to_numpy()"),
     (rb"ARROW1", "Arrow", "pandas.read_feather({path}).to_numpy()"),
-    (rb"\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*|GIF8", *_IMAGE),
+    (rb"\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*|GIF8", "an image", "imageio.v3.imread({path})"),
     (rb"RIFF....WAVE", "a sound", "scipy.io.wavfile.read({path})[1]"),
 )
 _MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))

@@ -9,7 +9,7 @@ import shutil
 import stat
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO
 
 import numpy as np
@@ -20,10 +20,9 @@ from .._memory.dtypes import is_bfloat16, is_float8
 from .._memory.pieces import piece_indices
 from .._memory.system import file_version
 from .._progress import Progress
-from .._transfer.mover import HostArray
 from .._units import MiB, format_size, printable
 from . import npy, safetensors_file, shards
-from .direct_writer import Sink, fast_writes, write_bytes
+from .direct_writer import Fetch, Sink, fast_writes, write_bytes
 from .shards import INDEX_ENDING, INDEX_SUFFIX
 from .surplus import Surplus
 
@@ -95,11 +94,9 @@ def replacing(path: str, mode: int | None = None) -> Iterator[IO[bytes]]:
 
 
 class Saver:
-    """`fetch(source, out)` copies a host or device array to the host. `surplus` is written as far as it can be."""
+    """`surplus` is written as far as it can be."""
 
-    def __init__(
-        self, path: str, arrays: Mapping[str, Array], fetch: Callable[[Array, HostArray], object], surplus: Surplus
-    ) -> None:
+    def __init__(self, path: str, arrays: Mapping[str, Array], fetch: Fetch, surplus: Surplus) -> None:
         self._path = path
         self._target = _target_of(path)
         self._surplus = surplus

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import inspect
-import keyword
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from .. import _origins as origins
 from .._memory import foreign
 from .._memory.backend import Array
 from .._process import identity, lasting_state
+from .._units import is_name
 from .reference_search import Chain, Root, Search
 from .reference_steps import GONE, ModelPart, Step, instance_dict, take
 
@@ -65,6 +65,11 @@ class Holder:
     def model(self) -> Container | None:
         """The module or optimizer that the memory is part of."""
         return self.containers[-1] if self.containers and self.containers[-1].model_part else None
+
+
+def named_holder(path: str, what: str, release: str, hidden: bool = False) -> Holder:
+    """One that is known without a search, such as another entry or process."""
+    return Holder(path, what, release, path, None, (), hidden)
 
 
 class Findings(NamedTuple, Generic[T]):
@@ -158,10 +163,6 @@ def _item_text(key: object) -> str:
     return f'["{text[1:-1]}"]' if plain else f"[{text}]"
 
 
-def _is_name(key: object) -> bool:
-    return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
-
-
 def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
     root = chain.root
     path, release, inside = root.label, root.release or f"del {root.label}", None
@@ -179,11 +180,11 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
             attributes_of = step
             continue
         settable = step.settable and (attributes_of is None or attributes_of.settable)
-        if (step.kind == "attribute" or attributes_of) and _is_name(step.key):
+        is_attribute = step.kind == "attribute" or attributes_of is not None
+        if is_attribute and isinstance(step.key, str) and is_name(step.key):
             path += f".{step.key}"
         else:
-            path += (".__dict__" if step.kind == "attribute" or attributes_of else "") + _item_text(step.key)
-        is_attribute = step.kind == "attribute" or attributes_of is not None
+            path += (".__dict__" if is_attribute else "") + _item_text(step.key)
         if is_attribute and step.key != "__class__" and str(step.key).startswith("_"):
             in_private |= (attributes_of or step).of_library
         if settable and not in_private:

@@ -40,7 +40,7 @@ def is_a(kind: type, bases: tuple[type, ...] | type) -> bool:
     return any(type.__subclasscheck__(base, kind) for base in (bases if isinstance(bases, tuple) else (bases,)))
 
 
-def _is_one_of(kind: type, kinds: tuple[type, ...]) -> bool:
+def is_one_of(kind: type, kinds: tuple[type, ...]) -> bool:
     return any(kind is other for other in kinds)  # `in` would call a metaclass's __eq__.
 
 
@@ -50,7 +50,7 @@ def instance_dict(value: object) -> dict[str, Any] | None:
         return members  # type: ignore[no-any-return]
     for base in _bases_of(type(value)):
         descriptor = _members_of(base).get("__dict__")
-        if _is_one_of(type(descriptor), (GetSetDescriptorType, MemberDescriptorType)):
+        if is_one_of(type(descriptor), (GetSetDescriptorType, MemberDescriptorType)):
             found = descriptor.__get__(value)
             return found if type(found) is dict else None
     return None
@@ -71,7 +71,7 @@ def fields_of(value: object) -> Iterator[tuple[str, object]]:
 
 
 def _is_literal(key: object) -> bool:
-    return all(map(_is_literal, key)) if type(key) is tuple else _is_one_of(type(key), _LITERAL_KEYS)
+    return all(map(_is_literal, key)) if type(key) is tuple else is_one_of(type(key), _LITERAL_KEYS)
 
 
 def is_library_class(kind: type) -> bool:
@@ -113,7 +113,7 @@ def _spelled_steps(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Step]]:
         for key, child in list(compress(dict.items(parent), among(dict.values(parent)))):
             if _is_literal(key):
                 yield identity(child), Step("item", key, True, source)
-    if _is_one_of(kind, (list, tuple, dict)):
+    if is_one_of(kind, (list, tuple, dict)):
         return
     of_library = kind is not type and is_library_class(kind)
     settable = kind is not CellType and not _is_frozen(kind)

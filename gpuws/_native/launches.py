@@ -196,8 +196,7 @@ class Launches:
                 "the stop button during any cell, such as time.sleep(9)."
             )
         backend.drain([device])
-        # Load gpuws's checksum kernel now. Loading it later, for a declaration, would wait for the user's running
-        # kernel.
+        # `using` loads gpuws's checksum kernel. Loading it later, for a declaration, would wait for the user's kernel.
         with backend.using(device):
             self._spare_controls.setdefault(device, []).append(self._take_control(device))
         self._start_housekeeping()

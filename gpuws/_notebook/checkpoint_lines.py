@@ -1,21 +1,20 @@
 """The `%gpu` lines for checkpoints and dumps."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import NamedTuple
 
 from .._api.runtime import Runtime
-from .._checkpoints import night_notes
 from .._checkpoints.checkpoints import EARLIER, checked_label
-from .._checkpoints.dumps import passed_over_notice
 from .._declare.results import Outcome
 from .._errors import Error
 from .._files.loading import path_text
 from .._report import plain_text, torn
 from .._report.snapshot import describe_checkpoint
 from .._store.entry import Namespace
-from .._units import format_list, format_size
+from .._units import format_list, format_size, printable
 from . import parsing, words
+from .status_lines import MOST_LINES, status_line
 
 USAGES = {
     "checkpoint": "%gpu checkpoint [--label L] [NAME ...]",
@@ -32,10 +31,9 @@ FLAGS = {
     "free": ("--checkpoint",),
 }
 _SWITCHES = ("--trust",)
-_MOST_LINES = 20
-# `free` and `restore` belong here only with their flags. Any of the words may also be a name that is being declared.
+# `free` and `restore` belong here only with their flags.
 _COMMAND = re.compile(
-    r"\s*(?:(checkpoint|rollback|dump)(?:\s*$|\s*[;#]|\s+(?![\s=,:]|\W{1,2}=))"
+    rf"\s*(?:(checkpoint|rollback|dump)(?:\s*$|\s*[;#]|{parsing.NOT_DECLARED})"
     r"|(restore)(?=\s(?:[^=#]*\s)?--(?:from|trust))|(free)(?=\s(?:[^=#]*\s)?--checkpoint))"
 )
 
@@ -62,11 +60,7 @@ def parse(command: str, line: str, namespace: Namespace, existing: Container[str
                 parsing.names_in(word.text if word.text[0] in "'\"" else word.expanded(namespace), existing)
             )
             continue
-        flag, equals, value = word.expanded(namespace).partition("=")
-        if flag not in FLAGS[command]:
-            raise parsing.unknown_flag(flag, FLAGS[command])
-        if flag not in _SWITCHES and not equals and (following := next(remaining, None)) and not following.is_flag:
-            value = following.expanded(namespace)
+        flag, value = parsing.take_option(word, remaining, namespace, FLAGS[command], _SWITCHES)
         if bool(value) == (flag in _SWITCHES):
             raise Error(f"Write: {USAGES[command]}. A label or a path with spaces goes in quotes.")
         parsed.options[flag] = value
@@ -77,19 +71,18 @@ def parse(command: str, line: str, namespace: Namespace, existing: Container[str
 
 
 class CheckpointMagics:
-    def __init__(self, runtime: Runtime, status_line: Callable[[Outcome], str]) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._status_line = status_line
 
     def run(self, line: Line) -> None:
         said: list[str] = getattr(self, f"_{line.command}")(line)
         if said and not line.quiet:
-            print("\n".join(map(plain_text.printable, said)))
+            print("\n".join(map(printable, said)))
 
     def _checkpoint(self, line: Line) -> list[str]:
         entry, refusal = self._runtime.checkpoints.take(line.names, checked_label(line.options.get("--label")))
         if refusal is not None:
-            self._runtime.surroundings.say(plain_text.printable(f"no checkpoint was taken: {refusal}."))
+            self._runtime.surroundings.say(printable(f"no checkpoint was taken: {refusal}."))
             return []
         info = describe_checkpoint(entry)
         spoilt = f"; {format_list(info.non_finite, 3)} has NaN or infinite values" if info.non_finite else ""
@@ -116,21 +109,17 @@ class CheckpointMagics:
         return [f"dumped {format_list(names, 10)} ({format_size(nbytes)}) to {directory}"]
 
     def _restore(self, line: Line) -> list[str]:
-        runtime, directory = self._runtime, path_text(line.options["--from"])
-        restored = runtime.dumps.restore(directory, line.names, "--trust" in line.options)
-        night_notes.note_restored(runtime.settings, directory)
-        runtime.catch_up()
+        runtime = self._runtime
+        restored = runtime.restore_dump(path_text(line.options["--from"]), line.names, "--trust" in line.options)
         outcomes = (
             Outcome(entry, None, "restored", (torn.notice(runtime.store, entry),) if entry.torn else ())
-            for entry, _ in restored.entries[:_MOST_LINES]
+            for entry, _ in restored.entries[:MOST_LINES]
         )
-        said = list(map(self._status_line, outcomes))
-        said += [f"and {len(restored.entries) - _MOST_LINES} more"] if len(restored.entries) > _MOST_LINES else []
+        said = [status_line(runtime.overview, outcome) for outcome in outcomes]
+        said += [f"and {len(restored.entries) - MOST_LINES} more"] if len(restored.entries) > MOST_LINES else []
         said += [f"restored checkpoint {label}" for label in restored.labels]
         if restored.is_from_other_machine:
             said.append(
                 "The dump is from another machine, so the files that its declarations read are compared by size."
             )
-        if restored.passed_over:
-            runtime.surroundings.say(plain_text.printable(passed_over_notice(restored.passed_over)))
         return said

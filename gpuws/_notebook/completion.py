@@ -12,9 +12,10 @@ from .._store.store import Store
 from .._units import as_word
 from . import checkpoint_lines, file_lines, path_completion, sharing_lines
 from .history import visible_variables
-from .magics import CELL_SUBCOMMANDS, SUBCOMMANDS
+from .magics import FLAGS
 from .matchers import CompletionContext, SimpleCompletion, as_matcher
-from .parsing import DECLARATION_FLAGS
+from .parsing import CELL_SUBCOMMANDS, DECLARATION_FLAGS
+from .subcommands import SUBCOMMANDS
 
 _MAGIC = re.compile(r"\s*(%%?)gpu\s+([^=]*)")
 _ATTRIBUTE = re.compile(r"\s*%gpu\s.*(?<![\w.])(xp|gpuws)((?:\.\w+)*)\.(\w*)")
@@ -50,7 +51,7 @@ def _choices(shell: Any, store: Store, is_cell: bool, words: list[str]) -> list[
     if is_cell:
         return [*DECLARATION_FLAGS, *names] if words else list(CELL_SUBCOMMANDS)
     if not words:
-        return [*SUBCOMMANDS, *file_lines.FLAGS, *checkpoint_lines.FLAGS, "attach", *DECLARATION_FLAGS, *names]
+        return [*FLAGS, *DECLARATION_FLAGS, *names]
     if words[0] == "attach":
         return [] if words[-1] in sharing_lines.FLAGS else list(sharing_lines.FLAGS)
     if words[0] in file_lines.FLAGS:

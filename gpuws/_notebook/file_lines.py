@@ -1,13 +1,16 @@
-"""Reading the lines `%gpu load` and `%gpu save`."""
+"""The lines `%gpu load` and `%gpu save`. A load is carried out as a declaration."""
 
-import keyword
 import re
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from .._api import files
+from .._api.runtime import Runtime
 from .._errors import Error
-from .._units import printable
-from . import parsing, words
+from .._files.loading import path_text
+from .._store.entry import Namespace
+from .._units import format_size, is_name, printable
+from . import callers, parsing, words
 from .parsing import Flags
 
 USAGES = {
@@ -16,6 +19,7 @@ USAGES = {
 }
 FLAGS = {"load": ("--keep", "--fresh", "--device", "--watch", "--key", "--torch"), "save": ("--compress",)}
 _LEADING_FLAG = r"(?:--device[= ]\s*\d+|--watch[= ]\s*\S+|--(?!watch)[a-z]+)"
+_COMMAND = re.compile(rf"\s*(?:{_LEADING_FLAG}\s+)*(load|save)(?:\s*$|{parsing.NOT_DECLARED})")
 
 
 class FileLine(NamedTuple):
@@ -28,15 +32,12 @@ class FileLine(NamedTuple):
 
 
 def command_of(line: str) -> str | None:
-    """`load` or `save`, unless the line declares an array of that name."""
-    match = re.match(
-        rf"\s*(?:{_LEADING_FLAG}\s+)*(load|save)(?:\s*$|\s+(?![\s=,:]|\W{{1,2}}=))",
-        line,
-    )
+    """`load` or `save`, unless the line declares a value of that name."""
+    match = _COMMAND.match(line)
     return match[1] if match else None
 
 
-def parse(command: str, line: str, namespace: dict[str, Any], existing: Container[str]) -> FileLine:
+def parse(command: str, line: str, namespace: Namespace, existing: Container[str]) -> FileLine:
     """`existing` are the workspace's names."""
     given, quiet = words.split(line)
     plain: list[str] = []
@@ -60,7 +61,7 @@ def parse(command: str, line: str, namespace: dict[str, Any], existing: Containe
     _, name, path = plain
     is_entry = command == "save" and name in existing
     name = name if is_entry else parsing.normalised(name, ())
-    if not is_entry and (not name.isidentifier() or keyword.iskeyword(name) or name == "_"):
+    if not is_entry and (not is_name(name) or name == "_"):
         raise Error(f"{printable(name)} is not a name for an array. The name comes before the path: {USAGES[command]}")
     key, compress = options.pop("--key", None), options.pop("--compress", False) is not False
     as_tensors = options.pop("--torch", False) is not False
@@ -69,3 +70,18 @@ def parse(command: str, line: str, namespace: dict[str, Any], existing: Containe
         " ".join(written), namespace, Flags(watch=tuple(filter(None, watch)), as_object=as_tensors)
     )
     return FileLine(name, path, flags, key, compress, quiet)
+
+
+def save(runtime: Runtime, line: FileLine, namespace: Namespace) -> None:
+    store, path = runtime.store, path_text(line.path)
+    if callers.is_inside_function(namespace):
+        raise Error(f"%gpu cannot see a function's variables. Write: gpuws.save({path!r}, {line.name})")
+    store.refresh()
+    entry = store.entry(line.name) if line.name in namespace else store.require([line.name])[0]
+    if entry is not None and entry.object and (line.name not in namespace or entry.is_bound()):
+        nbytes = files.save_buffers(path, entry, line.compress)
+    else:
+        value = namespace[line.name] if entry is None or line.name in namespace else store.value_of(entry)
+        nbytes = files.save_as(path, line.name, value, line.compress)
+    if not line.quiet:
+        print(f"saved {printable(line.name)} ({format_size(nbytes)}) to {printable(path)}")

@@ -8,6 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from .._holders.holder import SearchScope, new_search
 from .._holders.reference_search import Root
+from .._holders.reference_steps import is_one_of
 from .._memory import foreign
 from .._memory.backend import Array
 from .._process import identity
@@ -26,9 +27,9 @@ def _is_inert(value: object) -> bool:
             has_callback = any(reference.__callback__ for reference in weakref.getweakrefs(part))
             if kind is not family.base or has_callback or foreign.allocation_of(part) is None:
                 return False
-        elif any(kind is container for container in (list, tuple, dict)) and len(parts) < _MOST_INERT:
+        elif is_one_of(kind, (list, tuple, dict)) and len(parts) < _MOST_INERT:
             parts += [*kind.__iter__(part), *(kind.values(part) if kind is dict else ())]
-        elif not any(kind is plain for plain in _PLAIN):
+        elif not is_one_of(kind, _PLAIN):
             return False
     return True
 

@@ -16,7 +16,7 @@ from .._process import once
 from .._report import plain_text
 from .._report.snapshot import describe_checkpoint
 from .._store.frontend import Frontend
-from .._units import format_list, format_moment, format_size
+from .._units import format_list, format_moment, format_size, printable
 from . import history, jupyter_kernel
 from .callers import notebook_frames
 from .hidden_references import HiddenReferences
@@ -98,7 +98,7 @@ class Notebook(Frontend):
             self.say(f"{plain_text.checkpoint_text(describe_checkpoint(copies[-1]))}. %gpu rollback goes back to it.")
         keeper = self._store.keeper
         for line in night_notes.news_for(self._runtime.settings, keeper.workspace_name, keeper.label):
-            self.say(plain_text.printable(line))
+            self.say(printable(line))
 
     def _before_cell(self, info: Any) -> None:
         self._cell_thread = threading.get_ident()

@@ -1,21 +1,25 @@
 """Reading a `%gpu` line."""
 
 import ast
-import keyword
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 
 from .._errors import Error, suggestion
+from .._units import is_name
 from . import words
 from .continuation import without_comment
 
 DECLARATION_FLAGS = ("--keep", "--fresh", "--object", "--cluster", "--device", "--watch")
+CELL_SUBCOMMANDS = ("build", "kernel")
+LATE_FLAG = re.compile(r"\s(--keep|--fresh|--object|--cluster|--device[= ]\d+|--watch[= ]\S+)$")
+# A subcommand's word may also be a name that is being declared. This follows the word only if it is not.
+NOT_DECLARED = r"\s+(?![\s=,:]|\W{1,2}=)"
 
 _FLAG = re.compile(r"\s*(-[^\s=]*)(?:=(\S*))?")
-_LATE_FLAG = re.compile(r"\s(--keep|--fresh|--object|--cluster|--device[= ]\d+|--watch[= ]\S+)$")
+_SWITCHES = {"--keep": "keep", "--fresh": "fresh", "--object": "as_object", "--cluster": "on_cluster"}
 _WORD = re.compile(r"\s*(\S+)")
 _NAME = re.compile(r"""(?P<quoted>'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")(?![^\s,])|[^\s,]+""")
 
@@ -40,6 +44,22 @@ def unknown_flag(flag: str, known: Collection[str]) -> Error:
     return Error(f"Unknown flag {flag}.{suggestion(flag, known)} {remedy}")
 
 
+def take_option(
+    word: words.Word,
+    remaining: Iterator[words.Word],
+    namespace: dict[str, Any],
+    known: Collection[str],
+    switches: Container[str] = (),
+) -> tuple[str, str]:
+    """The flag in `word`, and its value: what follows its `=`, or else the next word. Empty if it has none."""
+    flag, equals, value = word.expanded(namespace).partition("=")
+    if flag not in known:
+        raise unknown_flag(flag, known)
+    if flag not in switches and not equals and (following := next(remaining, None)) and not following.is_flag:
+        value = following.expanded(namespace)
+    return flag, value
+
+
 def take_flags(line: str, namespace: dict[str, Any], earlier: Flags | None = None) -> tuple[Flags, str]:
     """Take the declaration flags off the front of a line. A path may use the variables in `namespace`."""
     flags = earlier or Flags()
@@ -57,9 +77,8 @@ def take_flags(line: str, namespace: dict[str, Any], earlier: Flags | None = Non
             raise Error(f"{flag} takes no value. Write it alone.")
         else:
             line = line[match.end() :]
-            flags = flags._replace(keep=flags.keep or flag == "--keep", fresh=flags.fresh or flag == "--fresh")
-            flags = flags._replace(as_object=flags.as_object or flag == "--object")
-            flags = flags._replace(on_cluster=flags.on_cluster or flag == "--cluster")
+            switch: dict[str, Any] = {_SWITCHES[flag]: True}
+            flags = flags._replace(**switch)
     return flags, line.strip()
 
 
@@ -79,7 +98,7 @@ def _take_path(line: str, namespace: dict[str, Any]) -> tuple[str, str]:
 
 def refuse_late_flags(declaration: str) -> None:
     """Python would read `x = a --keep` as a subtraction."""
-    if late := _LATE_FLAG.search(declaration):
+    if late := LATE_FLAG.search(declaration):
         raise Error(f"Flags go before the name: %gpu {late[1]} NAME = EXPRESSION")
 
 
@@ -129,6 +148,6 @@ def parse_build_line(line: str, namespace: dict[str, Any]) -> tuple[Flags, tuple
     if not names:
         raise Error("%%gpu build needs the names that the cell assigns, such as: %%gpu build a b")
     for name in names:
-        if not name.isidentifier() or keyword.iskeyword(name):
+        if not is_name(name):
             raise Error(f"{name} is not a variable's name. Write: %%gpu build a b")
     return parsed, tuple(names)

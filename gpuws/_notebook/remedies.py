@@ -37,7 +37,7 @@ def add_line_meant(
 ) -> None:
     vocabulary, cause = _vocabulary(shell, store, flags), None
     if is_cell:
-        meant = slips.correct_cell_line(line, ("build", "kernel"), vocabulary)
+        meant = slips.correct_cell_line(line, vocabulary)
     elif correction := slips.correct(line, vocabulary):
         meant, cause = f"%gpu {correction.line}", correction.cause
     else:

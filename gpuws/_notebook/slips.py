@@ -2,15 +2,14 @@
 
 import ast
 import difflib
-import keyword
 import os
 import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from .._units import as_word
+from .._units import as_word, is_name
 from . import parsing
-from .parsing import DECLARATION_FLAGS
+from .parsing import CELL_SUBCOMMANDS, DECLARATION_FLAGS, LATE_FLAG
 
 _SYNONYMS = {
     "free": "del delete rm remove drop release clear reset",
@@ -42,7 +41,6 @@ _DASHES = "-\N{EN DASH}\N{EM DASH}"
 _FLAG = rf"[{_DASHES}]+[A-Za-z][\w-]*"
 _WORD = re.compile(rf"""{_FLAG}(?:=\S+)?|(?:"[^"]*"|'[^']*'|\{{[^}}]*\}}|\\ |[^\s,=])+|[,=]""")
 _ARGUMENT = re.compile(r"""(?:"[^"]*"|'[^']*'|\{[^}]*\}|\\ |\S)+""")  # A path may hold commas and equals signs.
-_LATE_FLAG = re.compile(r"\s+(--keep|--fresh|--object|--cluster|--device[= ]\d+|--watch[= ]\S+)$")
 _LONGEST_LINE = 2000
 
 
@@ -63,10 +61,6 @@ class Correction(NamedTuple):
 
 def _nearest(word: str, choices: Collection[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(choices), n=1)), None)
-
-
-def _is_name(word: str) -> bool:
-    return word.isidentifier() and not keyword.iskeyword(word)
 
 
 def _arguments(text: str) -> list[str]:
@@ -102,8 +96,8 @@ def _separated(words: list[str], known: Collection[str]) -> tuple[list[str], lis
 
 def _declaration(head: list[str], expression: str) -> Correction | None:
     cause = None
-    while late := _LATE_FLAG.search(expression):
-        head, expression = [*head, *late[1].split()], expression[: late.start()]
+    while late := LATE_FLAG.search(expression):
+        head, expression = [*head, *late[1].split()], expression[: late.start()].rstrip()
     if (found := _separated(head, DECLARATION_FLAGS)) is None:
         return None
     flags, plain = found
@@ -119,7 +113,7 @@ def _declaration(head: list[str], expression: str) -> Correction | None:
         flags += [] if is_needless else [f"--{word}"]
         cause = "A declaration needs no subcommand." if is_needless else f"In a declaration, {word} is a flag."
     names = [word for word in plain if word != ","]
-    if not names or not all(map(_is_name, names)) or not expression:
+    if not names or not all(map(is_name, names)) or not expression:
         return None
     if len(names) > 1 and "," not in plain:
         cause = cause or "The names of a declaration need commas between them."
@@ -136,18 +130,18 @@ def _file_line(command: str, words: list[str], vocabulary: Vocabulary) -> list[s
     if (found := _separated(words, known)) is None or not found[1]:
         return None
     flags, plain = found
-    if len(plain) == 2 and _is_name(plain[1]) and not _is_name(plain[0]) and not vocabulary.knows(plain[0]):
+    if len(plain) == 2 and is_name(plain[1]) and not is_name(plain[0]) and not vocabulary.knows(plain[0]):
         plain.reverse()
     elif len(plain) == 2 and command == "save" and re.fullmatch(r"[\w/-]*\w", plain[1]):
         plain[1] += ".safetensors"
-    elif len(plain) == 1 and command == "save" and _is_name(plain[0]):
+    elif len(plain) == 1 and command == "save" and is_name(plain[0]):
         plain.append(f"{plain[0]}.safetensors")
-    elif len(plain) == 1 and command == "load" and not _is_name(plain[0]):
+    elif len(plain) == 1 and command == "load" and not is_name(plain[0]):
         stem = os.path.basename(plain[0].strip("'\"/")).partition(".")[0]
-        plain.insert(0, stem if _is_name(stem) and not vocabulary.knows(stem) else _unused_name(vocabulary))
+        plain.insert(0, stem if is_name(stem) and not vocabulary.knows(stem) else _unused_name(vocabulary))
     elif len(plain) > 2 and not vocabulary.knows(plain[1]) and not re.search(r"['\"]", "".join(plain)):
         plain[1:] = [f'"{" ".join(plain[1:])}"']
-    return [*plain, *flags] if len(plain) == 2 and (_is_name(plain[0]) or command == "save") else None
+    return [*plain, *flags] if len(plain) == 2 and (is_name(plain[0]) or command == "save") else None
 
 
 def _with_dashes(command: str, words: list[str], vocabulary: Vocabulary) -> list[str]:
@@ -203,7 +197,7 @@ def _without_subcommand(line: str, words: list[str], vocabulary: Vocabulary) -> 
         return None
     flags, plain = found
     names = [word for word in plain if word != ","]
-    if names and all(_is_name(name) and vocabulary.knows(name) for name in names):
+    if names and all(is_name(name) and vocabulary.knows(name) for name in names):
         cause = "Flags belong to a declaration, and this line has no expression." if flags else None
         if "--fresh" in flags and len(names) == 1 and (declaration := vocabulary.declarations.get(names[0])):
             return Correction(" ".join([*flags, declaration]), cause)
@@ -244,7 +238,7 @@ def _mended(line: str, vocabulary: Vocabulary) -> Correction | None:
         is_subcommand = command in ("load", "save", "checkpoint", "rollback", "dump", "restore", "attach")
         if not is_subcommand or words[position + 1] in ("=", ","):
             return _declaration(words[:equals], line[matches[equals].end() :].strip())
-    if command is None and _is_name(first) and not vocabulary.knows(first):
+    if command is None and is_name(first) and not vocabulary.knows(first):
         command = _nearest(first, vocabulary.flags)
     if command is None:
         return _without_subcommand(line, words, vocabulary)
@@ -275,7 +269,7 @@ def correct(line: str, vocabulary: Vocabulary) -> Correction | None:
     return found if found and _differs(found.line, line) else None
 
 
-def correct_cell_line(line: str, subcommands: Collection[str], vocabulary: Vocabulary) -> str | None:
+def correct_cell_line(line: str, vocabulary: Vocabulary) -> str | None:
     """The whole first line, with its magic."""
     line = parsing.strip_ending(line)[0]
     words = [word for word in _WORD.findall(line[:_LONGEST_LINE]) if word != ","]
@@ -286,9 +280,9 @@ def correct_cell_line(line: str, subcommands: Collection[str], vocabulary: Vocab
     if (found := _separated(words, DECLARATION_FLAGS)) is None:
         return None
     flags, plain = found
-    command = _nearest(plain[0], subcommands) if plain else None
+    command = _nearest(plain[0], CELL_SUBCOMMANDS) if plain else None
     names = plain[1:] if command else plain
-    if command != "kernel" and not (names and all(map(_is_name, names))):
+    if command != "kernel" and not (names and all(map(is_name, names))):
         return None
     if words[0] == "build" and set(words) >= set(_WORD.findall(" ".join(flags))):
         return None

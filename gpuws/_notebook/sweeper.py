@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 
 from .._holders.holder import QUICK_BUDGET, Ranges, still_holds
+from .._holders.reference_steps import is_one_of
 from .._memory import foreign
 from .._process import renew_at_fork
 from .._report.why import Why, can_be_found
@@ -253,4 +254,4 @@ def _could_hide_a_holder(kind: type) -> bool:
     A search would have seen a view of the array, so arrays do not count. A tensor does, because of its autograd graph.
     """
     family = foreign.family_of(kind)
-    return family.label == "PyTorch tensor" if family else not any(kind is plain for plain in _HIDES_NOTHING)
+    return family.label == "PyTorch tensor" if family else not is_one_of(kind, _HIDES_NOTHING)

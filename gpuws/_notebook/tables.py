@@ -4,6 +4,7 @@ from html import escape
 
 from .._report import plain_text
 from .._report.snapshot import Snapshot
+from .._units import printable
 
 _NO_MATH = "tex2jax_ignore mathjax_ignore"  # MathJax would typeset a name between dollar signs.
 
@@ -11,7 +12,7 @@ _NO_MATH = "tex2jax_ignore mathjax_ignore"  # MathJax would typeset a name betwe
 def _row(cells: tuple[str, ...], tag: str) -> str:
     sides = ("right" if index == plain_text.SIZE_COLUMN else "left" for index in range(len(cells)))
     inner = (
-        f'<{tag} style="text-align:{side}">{escape(plain_text.printable(cell))}</{tag}>'
+        f'<{tag} style="text-align:{side}">{escape(printable(cell))}</{tag}>'
         for cell, side in zip(cells, sides, strict=True)
     )
     return f"<tr>{''.join(inner)}</tr>"

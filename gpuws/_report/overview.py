@@ -88,7 +88,7 @@ class Overview:
 
     def describe(self, entry: Entry) -> ArrayInfo:
         info = describe(entry, self._store.keeper.risk_to(entry))
-        if loans := [loan for loan in self._store.keeper.loans() if loan.entry_id == entry.id]:
+        if loans := readers.loans_of(self._store, entry):
             info = dataclasses.replace(info, readers=readers.names_of(loans))
         if entry.spread:
             return cluster_rows.on_cluster(info, entry.spread, self._surroundings.cluster)

@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 
 from .._memory.backend import fatal_error_notice
-from .._units import as_word, format_age, format_count, format_list, format_moment, format_size, plural
-from .._units import printable as printable
+from .._units import as_word, format_age, format_count, format_list, format_moment, format_size, plural, printable
 from .readers import loan_text
 from .snapshot import ArrayInfo, CheckpointInfo, DeviceInfo, Snapshot
 

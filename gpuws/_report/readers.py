@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .._holders.holder import Holder
+from .._holders.holder import Holder, named_holder
 from .._store.entry import Attached, Entry
 from .._store.lending import Loan
 from .._store.store import Store
@@ -21,6 +21,10 @@ class LoanInfo:
     nbytes: int
     readers: tuple[str, ...]
     is_left_behind: bool  # The workspace has freed, rebuilt or parked it, and they still have the old memory.
+
+
+def loans_of(store: Store, entry: Entry) -> list[Loan]:
+    return [loan for loan in store.keeper.loans() if loan.entry_id == entry.id]
 
 
 def names_of(loans: Iterable[Loan]) -> tuple[str, ...]:
@@ -66,20 +70,16 @@ def bytes_left_behind(store: Store, card: str) -> int:
     return sum({b["id"]: b["size"] for b in blocks if b["card"] == card and not b["parked"]}.values())
 
 
-def _holder(path: str, what: str, release: str) -> Holder:
-    return Holder(path, what, release, path, None, (), False)
-
-
 def _owner_as_holder(facts: Attached) -> Holder:
     process = "waiting" if facts.owner_pid is None else f"process {facts.owner_pid}"
     line = f"%gpu free {facts.name}" if facts.checkpoint is None else f"%gpu free --checkpoint {facts.checkpoint}"
-    return _holder(f"{facts.workspace} ({process})", "the workspace that owns it", f"{line}  # there")
+    return named_holder(f"{facts.workspace} ({process})", "the workspace that owns it", f"{line}  # there")
 
 
 def other_processes(store: Store, entry: Entry) -> list[Holder]:
     what = "another process, which has attached it"
     if (facts := entry.attached) is not None:
         owner = [_owner_as_holder(facts)] if facts.is_still_owned else []
-        return owner + [_holder(reader, what, "# free it there") for reader in facts.other_readers]
-    loans = (loan for loan in store.keeper.loans() if loan.entry_id == entry.id)
-    return list(dict.fromkeys(_holder(loan.reader, what, f"%gpu free {loan.reader_name}  # there") for loan in loans))
+        return owner + [named_holder(reader, what, "# free it there") for reader in facts.other_readers]
+    lines = ((loan.reader, f"%gpu free {loan.reader_name}  # there") for loan in loans_of(store, entry))
+    return [named_holder(reader, what, line) for reader, line in dict.fromkeys(lines)]

@@ -5,7 +5,16 @@ from collections.abc import Collection, Iterable
 
 from .._errors import UnknownName, suggestion
 from .._holders.grouping import condensed
-from .._holders.holder import QUICK_BUDGET, Findings, Holder, Ranges, find_holders, near_modules, new_search
+from .._holders.holder import (
+    QUICK_BUDGET,
+    Findings,
+    Holder,
+    Ranges,
+    find_holders,
+    named_holder,
+    near_modules,
+    new_search,
+)
 from .._holders.reference_search import Root
 from .._memory import foreign
 from .._memory.heap import Span
@@ -26,15 +35,11 @@ _NOT_FOUND = (
 )
 
 
-def _named_holder(path: str, what: str, release: str, hidden: bool = False) -> Holder:
-    return Holder(path, what, release, path, None, (), hidden)
-
-
 def _entry_as_holder(entry: Entry) -> Holder:
     kind = entry.object.recording.kind if entry.object else "array"
     state = "waiting " if entry.is_waiting else "kept " if entry.kept else ""
     release = f"del {entry.name}" if entry.is_bound() and not entry.is_held else f"%gpu free {as_word(entry.name)}"
-    return _named_holder(entry.name, f"{with_article(state + kind)} that shares its memory", release)
+    return named_holder(entry.name, f"{with_article(state + kind)} that shares its memory", release)
 
 
 def can_be_found(entry: Entry, member: Member) -> bool:
@@ -96,7 +101,7 @@ class Why:
         for state, value in values:
             if not any(entry.is_value(value) for entry in entries):
                 answers += self._of_ordinary(name, state, value, deep)
-        answers += [Explanation(plain_text.printable(f"{line}.")) for line in readers.left_behind(self._store, [name])]
+        answers += [Explanation(printable(f"{line}.")) for line in readers.left_behind(self._store, [name])]
         if not answers and (self._store.has_departed(name) or any(e.name == name for e in self._store.entries())):
             return Explanation(f"Nothing holds {name}: its memory has been given back.")
         if not answers:
@@ -109,8 +114,8 @@ class Why:
         """Explain the arrays that have left the workspace under these names, but are still on a cluster."""
         answers, cluster = [], self._surroundings.cluster
         for leftover in (each for each in (cluster.leftovers() if cluster else ()) if each.name in names):
-            holders = [_named_holder(name, "a Dask array that reads it", f"del {name}") for name in leftover.holders]
-            holders = holders or [_named_holder("a Dask collection", "derived from it", "")]
+            holders = [named_holder(name, "a Dask array that reads it", f"del {name}") for name in leftover.holders]
+            holders = holders or [named_holder("a Dask collection", "derived from it", "")]
             title = cluster_rows.title(leftover.name, leftover.spread, cluster)
             answers.append(self._answer(title, holders, None))
         return answers
@@ -157,11 +162,11 @@ class Why:
             return Explanation(f"{title} is pending: it goes back when earlier device work ends.")
         holders = [holder for member in members for holder in member.holders]
         if entry.is_dict and entry.is_bound():  # One line for the variable, rather than one for each member.
-            own = _named_holder(entry.name, "the dict", f"del {entry.name}")
+            own = named_holder(entry.name, "the dict", f"del {entry.name}")
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
         holders = condensed(holders, of_object=entry.object is not None)
         if entry.object and entry.is_bound() and all(holder.path != entry.name for holder in holders):
-            own = _named_holder(entry.name, with_article(entry.object.recording.kind), f"del {entry.name}")
+            own = named_holder(entry.name, with_article(entry.object.recording.kind), f"del {entry.name}")
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
         for sharer in dict.fromkeys(holder for member in members for holder in sharers.get(member, ())):
             # Deleting the variable of an entry that is kept would let nothing go.
@@ -172,7 +177,7 @@ class Why:
             holders = [holder for holder in holders if not holder.hidden] or holders
         if entry.is_held:
             what = "waiting" if entry.is_waiting else "kept" if entry.kept else "restored"
-            holders.append(_named_holder("the workspace", what, f"%gpu free {as_word(entry.name)}", hidden=True))
+            holders.append(named_holder("the workspace", what, f"%gpu free {as_word(entry.name)}", hidden=True))
         holders += readers.other_processes(self._store, entry) if holders else []
         return self._answer(title, holders, entry.name if is_partial else None)
 
@@ -183,10 +188,10 @@ class Why:
         first = holders[0]
         is_one_model = len(holders) == 1 and first.model is not None and not first.steps
         only = f" {first.path}" if is_one_model and not title.startswith(f"{first.path} (") else ""
-        lines = [f"{plain_text.printable(f'{title} is held by{only}')}:", plain_text.aligned(table)]
+        lines = [f"{printable(f'{title} is held by{only}')}:", plain_text.aligned(table)]
         lines += [f"  and {len(holders) - len(table)} more"] if len(holders) > len(table) else []
         if partly_searched is not None:
-            name = plain_text.printable(partly_searched)
+            name = printable(partly_searched)
             lines.append(f"Very large variables were not searched. %gpu why --deep {as_word(name)} looks there too.")
         return Explanation("\n".join(lines), tuple(holders), is_partial=partly_searched is not None)
 

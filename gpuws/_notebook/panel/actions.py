@@ -74,7 +74,7 @@ class Actions:
         size = format_size(entry.nbytes())
         self._store.free([entry.name], self._runtime.surroundings.frontend.namespace)
         self._runtime.catch_up()
-        if names := readers.names_of(loan for loan in self._store.keeper.loans() if loan.entry_id == entry.id):
+        if names := readers.names_of(readers.loans_of(self._store, entry)):
             return f"{entry.name} is out of the workspace, but {format_list(names, 3)} still holds it."
         if not entry.nbytes():
             return f"Freed {entry.name} ({size})."

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..._report.plain_text import chunks_text, printable, shape_text
+from ..._report.plain_text import chunks_text, shape_text
 from ..._report.snapshot import ROLE_WORDS, ArrayInfo, CheckpointInfo, DeviceInfo, Explanation, Snapshot, VariableInfo
 from ..._report.statistics import HeatMap, Statistics
 from ..._report.timeline import CellRecord
-from ..._units import format_list, format_moment
+from ..._units import format_list, format_moment, printable
 
 Json = dict[str, Any]
 

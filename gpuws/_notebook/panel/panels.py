@@ -56,11 +56,11 @@ class Panels:
 
     def _open(self) -> "LivePanel":
         self._ws.snapshot()  # Starts the backend here, where a failure is the cell's error.
-        if self._live is None or self._live.closed:
+        if (live := self._watching()) is None:
             from .live import LivePanel  # Only a notebook that shows the panel pays for importing it.
 
-            self._live = LivePanel(self._shell, self._ws, self._runtime, self._notebook, self._timeline)
-        return self._live
+            live = self._live = LivePanel(self._shell, self._ws, self._runtime, self._notebook, self._timeline)
+        return live
 
     def _watching(self) -> "LivePanel | None":
         return None if self._live is None or self._live.closed else self._live
@@ -88,7 +88,6 @@ class Panels:
 
 
 def panel() -> Any:
-    """Return the memory panel as an ipywidgets widget, to put in a layout of your own."""
     panels = getattr(get_ipython(), _ON_SHELL, None)
     if panels is None:
         raise Error("The panel needs the extension. Run %load_ext gpuws in a notebook first.")
