@@ -183,8 +183,9 @@ class GPUWorkspace(WorkspaceSettings):
         entries = store.require(names)
         if not names:
             entries = [entry for entry in store.current() if entry.is_waiting and entry.name not in (namespace or ())]
-        for entry in entries:  # One that is out of reach refuses them all.
-            store.arrays_of(entry)
+        with store.transaction():
+            for entry in entries:  # One that is out of reach refuses them all.
+                store.map(entry)
         for entry in list(entries):
             try:
                 self._runtime.contents.put_together(entry)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 
 from .._process import collection_paused, uninterrupted
 
+_ALREADY_HELD = contextlib.nullcontext()
+
 
 class StoreLock:
     """`on_entry` runs at the start of each outermost `held`."""
@@ -23,12 +25,12 @@ class StoreLock:
         self._doomed: list[object] = []
         self._afterwards: list[Callable[[], None]] = []
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self) -> contextlib.AbstractContextManager[None]:
         """Hold the lock, with Ctrl-C held back so that a change is never half made."""
-        if self._holder == threading.get_ident():
-            yield
-            return
+        return _ALREADY_HELD if self._holder == threading.get_ident() else self._taken()
+
+    @contextlib.contextmanager
+    def _taken(self) -> Iterator[None]:
         doomed: list[object] = []
         afterwards: list[Callable[[], None]] = []
         try:
