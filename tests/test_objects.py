@@ -437,3 +437,14 @@ def test_optimizers_that_come_and_go_leave_nothing_on_their_model(nb):
 def test_a_stored_closure_sees_the_live_globals(nb):
     nb.run("scale = 2", "%gpu rules = {'apply': lambda x: x * scale, 'weights': xp.ones(999)}", "scale = 3")
     assert nb.value("rules['apply'](1)") == 3
+
+
+def test_what_a_function_from_a_declaration_reads_is_an_input_of_its_caller(sh):
+    build = "%%gpu build rules\nrow = {}\nrules = [lambda: xp.full(2, table[row] * scale)]"
+    declaration = "%gpu y = rules[0]()"
+    sh.run("scale, table, row = 2, [1, 10], 0", build.format(1), declaration)
+    assert "reused" in sh.run("row = 'another'", declaration)
+    assert "rebuilt (scale changed)" in sh.run("scale = 3", declaration)
+    assert "rebuilt (table changed)" in sh.run("row = 0; table[1] = 20", declaration)
+    assert sh.value("y.tolist()") == [60, 60]
+    assert "rebuilt (rules[0] changed)" in sh.run(build.format(-2), declaration)

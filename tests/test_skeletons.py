@@ -11,11 +11,13 @@ import sys
 import threading
 import types
 
+import cloudpickle
 import numpy as np
 import pytest
 from frameworks import DEVICE, aligned_copy, lasting_places, library, restarted, stored, tiny_gpt2, tiny_tokenizer
 from harness import BACKEND, ROOT, lacking, require
 
+from gpuws._declare import recipe
 from gpuws._values import nodes
 from gpuws._values.definitions import follow_definitions
 from gpuws._values.regions import place_of
@@ -186,6 +188,15 @@ def test_a_closure_is_stored_and_sees_the_live_globals(notebook):
     twin = restarted(notebook.value)
     notebook.offset = 2
     assert twin["f"](3) == 32
+
+
+def test_a_function_from_a_declaration_keeps_the_variable_that_hides_the_notebooks(notebook):
+    notebook.run("by, offset = 100, 1")
+    value = recipe.from_body(("f",), "by = 10\nf = lambda x: x * by + offset").evaluate(vars(notebook), {})
+    (twin,) = restarted(restarted(value))
+    notebook.offset = 2
+    assert twin(3) == 32
+    assert pickle.loads(cloudpickle.dumps(twin))(3) == 32  # As when it goes to Dask.
 
 
 def test_lora_shares_the_parameters_of_its_base(torch, carried):

@@ -20,6 +20,7 @@ from .._values.adapters import modules
 from .._values.digest import Digester, Summary, is_immutable, sum_of, type_name
 from .._values.essences import Comparer
 from .._values.regions import Elements
+from .._values.scope import notebook_behind, own_variables
 from . import class_members, file_stamps, layouts, old_fingerprints, resolver, syntax
 from .comparison import Fingerprint
 from .generators.kinds import is_generator_type
@@ -272,18 +273,23 @@ class Reading:
         found = syntax.of_function(function.__code__, function.__code__.co_filename)
         self._shared.attributes |= found.attributes
         self._facts["code"].append(origins.code_digest(function.__code__))
-        in_notebook = function.__globals__ is self._shared.namespace
+        scope, captured = function.__globals__, code.captured_by(function)
+        in_notebook = notebook_behind(scope) is self._shared.namespace
         held: list[object] = [value for value in (function.__defaults__, function.__kwdefaults__) if value]
         if in_notebook:
-            self._calls.append(Call(found, function.__globals__, task.is_guess or self._is_guess))
+            if own := own_variables(scope, sorted(found.globals)):  # They are to it what a closure's are.
+                captured += own.values()
+                paths = tuple(read for read in found.paths if read.root not in own)
+                found = found._replace(paths=paths, rebound=found.rebound.union(own))
+            self._calls.append(Call(found, notebook_behind(scope), task.is_guess or self._is_guess))
         else:
-            for _, extent, reached in self._shared.follow(found, function.__globals__):
+            for _, extent, reached in self._shared.follow(found, scope):
                 if not reached.is_from_library or not _is_object(type(reached.value)):
                     held.append(layouts.part_read(reached.value, extent))
             held += [module for _, module in origins.users_modules(found.imports)]
         if held:
             self._tasks.append(_Task(held, "code", task.is_guess))
-        if captured := code.captured_by(function):
+        if captured:
             self._tasks.append(_Task(captured, task.part if in_notebook else "code", task.is_guess))
 
     def _add_class(self, kind: type, is_called: bool = False) -> None:

@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 from .. import _origins as origins
+from .scope import Scope, own_variables
 from .steps import Reduction, Traversal, Unloadable, by_name, step
 
 _COMPILED_FUNCTIONS = {"ufunc", "cython_function_or_method", "fused_cython_function", "method_descriptor"}
@@ -133,22 +134,18 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _private_globals(function: FunctionType, notebook: dict[str, Any]) -> dict[str, Any]:
-    """What a function from a declaration needs of that declaration's own variables, which the notebook lacks."""
-    scope = function.__globals__
-    names = [name for name in _names_in(function.__code__) if name not in notebook]
-    return {name: dict.__getitem__(scope, name) for name in names if dict.__contains__(scope, name)}
-
-
-class _Scope(dict[str, Any]):
-    """A function's private globals, in front of the notebook's live ones."""
-
-    def __missing__(self, name: str) -> Any:
-        return vars(sys.modules["__main__"])[name]
+    """A declaration's own variables that the function needs, or those of a script that the notebook lacks."""
+    scope, names = function.__globals__, list(_names_in(function.__code__))
+    lacking = {name: scope[name] for name in names if name not in notebook and dict.__contains__(scope, name)}
+    return lacking | own_variables(scope, names)
 
 
 @step("function")
 def _function(code: CodeType, home: str, closure: tuple[CellType, ...] | None, has_private: bool) -> FunctionType:
-    scope = _Scope(__name__=home, __builtins__=builtins) if has_private else vars(resolve(home, ""))
+    scope = vars(resolve(home, ""))
+    if has_private:
+        scope = Scope(scope)
+        scope.update(__name__=home, __builtins__=builtins)
     return FunctionType(code, scope, None, None, closure)
 
 
