@@ -1,6 +1,7 @@
 """Which files count as a declaration's inputs."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from harness import require
 
 import gpuws
 from gpuws._inputs.file_reads import sees_native_reads
+from gpuws._inputs.file_stamps import Stamper
 
 needs_inotify = pytest.mark.skipif(not sees_native_reads(), reason="needs inotify")
 
@@ -318,6 +320,12 @@ def test_a_model_from_the_hubs_cache_is_rebuilt_only_for_another_revision(sh, fa
     (repository / "refs/main").write_text("2" * 40)
     assert status(sh.run(declaration)) == "rebuilt (the revision in Hugging Face's cache changed)"
     assert sh.value("x[0, 0].item()") == 2
+
+
+def test_stamping_a_directory_of_revisions_leaves_no_descriptor_open(tmp_path):
+    (pulls := tmp_path / "models--some--model/refs/pr").mkdir(parents=True)
+    assert Stamper().file(str(pulls)) is None
+    assert pulls not in [link.resolve() for link in Path("/proc/self/fd").glob("*")]
 
 
 def test_the_functions_that_were_listened_to_are_put_back_after_an_error(sh):

@@ -50,6 +50,10 @@ def is_hub_reference(path: str) -> bool:
     return "/refs/" in path and "/models--" in path
 
 
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # It may be a named pipe.
+
+
 class Stamper:
     """Stamps many paths at one moment. It resolves each directory once."""
 
@@ -61,7 +65,7 @@ class Stamper:
         """None unless it is a regular file."""
         try:
             if is_hub_reference(path):
-                with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), errors="replace") as file:
+                with open(path, errors="replace", opener=_open_without_waiting) as file:
                     return _digest(file.read(100))
             facts = os.lstat(path)
             if is_link := stat.S_ISLNK(facts.st_mode):
