@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _origins as origins
 
-CALLED_UNSEEN = frozenset({"forward"})  # Besides the special methods.
+_CALLED_UNSEEN = frozenset({"forward"})  # Besides the special methods.
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _ONLY_FOR_SHOW = ("__repr__", "__str__", "__del__")
 
@@ -29,7 +29,7 @@ def may_be_used(name: str, member: object, mentioned: Container[str]) -> bool:
     """A method counts only if some code mentions its name, as any other may read whatever it likes."""
     if name.startswith("__") and name.endswith("__"):
         return isinstance(member, FunctionType) and name not in _ONLY_FOR_SHOW
-    return name in mentioned or name in CALLED_UNSEEN or not callable(function_behind(member))
+    return name in mentioned or name in _CALLED_UNSEEN or not callable(function_behind(member))
 
 
 def may_be_used_in_constructing(name: str, member: object, mentioned: Container[str]) -> bool:

@@ -4,7 +4,8 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-_UNKNOWN = "unknown"  # The identities of objects that have not been seen since the restart.
+# In place of the identities of objects not seen since the restart, or of a value from the other backend.
+_UNKNOWN = "unknown"
 
 
 class Fingerprint(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from .. import _origins as origins
 from .._memory.backend import Backend
 from .._process import identity, once
-from .fingerprints import Call, Reading, Surroundings
+from .fingerprints import Call, Reading, SharedState
 from .resolver import Found, Lookup
 from .syntax import Extent, Reads
 
@@ -28,7 +28,7 @@ class Survey:
         self.readings: dict[str, Reading] = {}
         self.unopened: dict[str, Found] = {}
         self.own_in_functions: set[str] = set()  # Keys at which a function mentions a name being declared.
-        self._shared = Surroundings(backend, namespace)
+        self._shared = SharedState(backend, namespace)
         self.libraries = self._shared.libraries
         self._own_names: frozenset[str] = frozenset()
         self._own_keys: dict[str, str] = {}

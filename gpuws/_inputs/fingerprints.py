@@ -46,7 +46,7 @@ _PLAIN_TYPES = (
 _PLAIN_NAMES = {"argparse.Namespace", "os._Environ"}
 
 
-class Surroundings:
+class SharedState:
     """What the readings of one declaration share."""
 
     def __init__(self, backend: Backend, namespace: Mapping[str, Any] | None) -> None:
@@ -115,7 +115,7 @@ def _digest(facts: Any) -> str:
 class Reading:
     """One input. It holds what it found, so it must not outlive the declaration."""
 
-    def __init__(self, found: Found, extent: Extent, shared: Surroundings, is_guess: bool = False) -> None:
+    def __init__(self, found: Found, extent: Extent, shared: SharedState, is_guess: bool = False) -> None:
         self.label, self.value = found.label, found.value
         self.arrays: list[object] = []  # Of any library, and wherever they are in the input.
         self.generators: list[object] = []

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from .._process import once
+from .._process import in_forked_child, once
 
 Listener = Callable[[object], None]  # It is given the call's first argument, or None.
 
@@ -32,8 +31,7 @@ class _Registry:
     def __init__(self) -> None:
         self.stand_ins: dict[tuple[str, str], _StandIn] = {}
         self.lock = threading.RLock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._silence)
+        in_forked_child(self._silence)
 
     def _silence(self) -> None:
         self.lock = threading.RLock()

@@ -47,11 +47,6 @@ def _torch_stream(generator: Any) -> Stream:
     return CudaStream(generator) if generator.device.type == "cuda" else TorchStream(sys.modules["torch"], generator)
 
 
-def is_generator(value: object) -> bool:
-    """It goes by the type alone, and runs none of the value's code."""
-    return _viewer(type(value)) is not None
-
-
 def is_generator_type(kind: type) -> bool:
     return _viewer(kind) is not None
 
