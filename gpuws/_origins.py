@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
 
 import xxhash
 
@@ -29,6 +30,11 @@ def is_library_module(name: object) -> bool:
     module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
     filename = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(filename, str) and is_library_file(filename)
+
+
+def library_class(module: str, name: str) -> Any:
+    """For `issubclass`, without importing the library. Until the user has, it is `()`, which nothing matches."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def packages_of(value: object) -> set[str]:

@@ -24,7 +24,7 @@ from gpuws._values.skeleton import Unstorable
 pytestmark = pytest.mark.xdist_group("frameworks")
 
 
-def digests(value):
+def digest_of(value):
     return fingerprint(value, lambda array: host_checksum(array if isinstance(array, np.ndarray) else array.get()))
 
 
@@ -66,19 +66,19 @@ def different_values():
 
 def test_unequal_values_differ_and_copies_agree():
     values = list(different_values())
-    found = [digests(value) for value in values]
-    assert len({digest.contents for digest in found}) == len(values)
-    assert [digests(value) for value in different_values()] == found
-    assert [v for v, digest in zip(values, found, strict=True) if digests(copy.deepcopy(v)) != digest] == []
+    found = [digest_of(value) for value in values]
+    assert len(set(found)) == len(values)
+    assert [digest_of(value) for value in different_values()] == found
+    assert [v for v, digest in zip(values, found, strict=True) if digest_of(copy.deepcopy(v)) != digest] == []
 
 
-def test_the_structure_leaves_out_numbers_and_elements(xp):
+def test_each_edit_in_place_shows(xp):
     value = Plain(step=0, note=None, weights=xp.zeros(500))
-    before = digests(value)
-    value.step, value.note, value.weights[7] = 1, "text", 1
-    assert digests(value).structure == before.structure and digests(value).contents != before.contents
-    value.weights = value.weights[1:]
-    assert digests(value).structure != before.structure
+    seen = {digest_of(value)}
+    for edit in ("step = 1", "note = 'text'", "weights[7] = 1", "weights = value.weights[1:]"):
+        exec(f"value.{edit}", {"value": value})
+        seen.add(digest_of(value))
+    assert len(seen) == 5
 
 
 def test_another_process_with_other_hashes_agrees():
@@ -101,9 +101,9 @@ print(fingerprint([set(nodes), sets, set(map(frozenset, words)), lambda x: x in 
 
 def test_a_model_does_not_show_which_process_made_it(xp):
     model = tiny_gpt2()
-    before = digests(model)
+    before = digest_of(model)
     model.generation_config._original_object_hash += 1  # It is the hash of a string.
-    assert digests(model) == before
+    assert digest_of(model) == before
 
 
 def test_each_object_is_visited_once_and_at_any_depth():
@@ -116,36 +116,36 @@ def test_each_object_is_visited_once_and_at_any_depth():
     value = Counted()
     for _ in range(3000):
         value = Plain(left=value, right=(value, value))
-    digests(value)
+    digest_of(value)
     assert len(visits) == 1
 
 
 def test_a_cached_property_and_the_order_of_attributes_are_no_change():
     used, unused = [Plain(a=1, b=2), Plain(a=3, b=4)], [Plain(b=2, a=1), Plain(a=3, b=4)]
     assert used[0].total == 2
-    assert digests(used) == digests(unused) == digests([Plain(a=1, b=2), Plain(a=3, b=4)])
-    assert digests(used[0]) == digests(unused[0])
+    assert digest_of(used) == digest_of(unused) == digest_of([Plain(a=1, b=2), Plain(a=3, b=4)])
+    assert digest_of(used[0]) == digest_of(unused[0])
 
 
 def test_a_part_that_cannot_be_taken_apart_is_refused():
     with pytest.raises(Unstorable, match="cannot be compared"):
-        digests(Plain(guard=threading.Lock()))
+        digest_of(Plain(guard=threading.Lock()))
 
 
 def test_a_model_is_changed_by_training_and_not_by_use(xp):
     torch = library("torch")
     model, tokens = tiny_gpt2(), torch.arange(8, device=DEVICE)[None]
-    before = digests(model)
+    before = digest_of(model)
     model(tokens, labels=tokens, output_hidden_states=True).loss.backward()
     model.generate(tokens, max_new_tokens=2, pad_token_id=0)
-    assert digests(model) == digests(restarted(model)) == digests(tiny_gpt2()) == before
+    assert digest_of(model) == digest_of(restarted(model)) == digest_of(tiny_gpt2()) == before
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
     optimizer.step()
-    assert digests(model).structure == before.structure and digests(model).contents != before.contents
-    assert digests(restarted(scheduler)) == digests(scheduler)
+    assert (trained := digest_of(model)) != before
+    assert digest_of(restarted(scheduler)) == digest_of(scheduler)
     model.lm_head.requires_grad_(False)
-    assert digests(model).structure != before.structure
+    assert digest_of(model) != trained
 
 
 def test_modules_that_are_built_alike_agree(xp):
@@ -160,16 +160,16 @@ def test_modules_that_are_built_alike_agree(xp):
 
     model = build()
     model(torch.ones(1, 4, device=DEVICE))
-    assert digests(model) == digests(build()) == digests(restarted(model))
+    assert digest_of(model) == digest_of(build()) == digest_of(restarted(model))
 
 
 def test_a_tokenizer_is_changed_by_a_new_token_and_not_by_use():
     tokenizer = tiny_tokenizer()
-    before = digests(tokenizer)
+    before = digest_of(tokenizer)
     tokenizer(["load it once", "it"], padding=True, truncation=True, max_length=4)
-    assert digests(tokenizer) == digests(restarted(tokenizer)) == before
+    assert digest_of(tokenizer) == digest_of(restarted(tokenizer)) == before
     tokenizer.add_tokens(["twice"])
-    assert digests(tokenizer) != before
+    assert digest_of(tokenizer) != before
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo"])
@@ -178,12 +178,12 @@ def test_a_sparse_matrix_is_changed_by_an_edit_and_not_by_use(xp, module, form):
     sparse, asarray = library(module), np.asarray if module.startswith("scipy") else xp.asarray
     unsorted = (asarray([1.0, 2.0, 3.0]), asarray([2, 0, 1], "i4"), asarray([0, 2, 3, 3], "i4"))
     matrix = sparse.csr_matrix(unsorted, shape=(3, 3)).asformat(form)
-    before = digests(matrix)
+    before = digest_of(matrix)
     assert (matrix @ matrix).sum() == 15
     matrix.sum_duplicates()
-    assert digests(matrix) == digests(matrix.copy()) == before
+    assert digest_of(matrix) == digest_of(matrix.copy()) == before
     matrix.data[0] = 9
-    assert digests(matrix) != before
+    assert digest_of(matrix) != before
 
 
 def test_a_dataframe_is_the_same_however_its_columns_are_stored():
@@ -191,29 +191,29 @@ def test_a_dataframe_is_the_same_however_its_columns_are_stored():
     frame = pandas.DataFrame(np.arange(1000.0).reshape(500, 2), pandas.date_range("2020", periods=500), copy=False)
     frame["x"], frame["text"], frame["kind"] = 1.0, list(map(str, range(500))), pandas.Categorical(["a", "b"] * 250)
     frame["maybe"], frame["when"] = pandas.array([1, None] * 250), frame.index.tz_localize("UTC")
-    before = digests(frame)
+    before = digest_of(frame)
     assert len(frame.groupby("kind")["x"].sum()) == 2 and frame.loc["2020-01-02", "text"] == "1" and repr(frame)
     for twin in (frame, frame.copy(), restarted(frame), pickle.loads(pickle.dumps(frame))):
-        assert digests(twin) == before
-    found = {before, digests(frame.rename(columns={"x": "y"})), digests(frame.shift(freq="D"))}
+        assert digest_of(twin) == before
+    found = {before, digest_of(frame.rename(columns={"x": "y"})), digest_of(frame.shift(freq="D"))}
     for column, value in {0: -1, "text": "other", "kind": "b", "maybe": None}.items():
         frame.loc["2020-01-01", column] = value
-        found.add(digests(frame))
+        found.add(digest_of(frame))
     assert len(found) == 7
 
 
 def test_an_arrow_table_is_the_same_however_it_is_chunked():
     arrow = library("pyarrow")
     table = arrow.table({"x": range(100), "text": [None, *map(str, range(99))]})
-    assert digests(arrow.concat_tables([table[:33], table[33:]])) == digests(table) != digests(table[::-1])
+    assert digest_of(arrow.concat_tables([table[:33], table[33:]])) == digest_of(table) != digest_of(table[::-1])
 
 
 def test_a_fitted_estimator_and_a_jax_tree(xp):
     x = np.random.default_rng(0).random((20, 3))
     forest = library("sklearn.ensemble").RandomForestRegressor(2, random_state=0)
-    before = digests(forest.fit(x, x[:, 0]))
+    before = digest_of(forest.fit(x, x[:, 0]))
     assert len(forest.predict(x)) == 20
-    assert digests(forest) == digests(forest.fit(x, x[:, 0])) == before != digests(forest.fit(x, x[:, 1]))
+    assert digest_of(forest) == digest_of(forest.fit(x, x[:, 0])) == before != digest_of(forest.fit(x, x[:, 1]))
     jax = library("jax")
     first, again, other = ({"w": jax.numpy.full(9, n, "bfloat16"), "key": jax.random.key(0)} for n in (1, 1, 2))
-    assert digests(first) == digests(again) != digests(other)
+    assert digest_of(first) == digest_of(again) != digest_of(other)

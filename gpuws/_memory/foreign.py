@@ -19,7 +19,7 @@ _PER_THREAD_STREAM = 2
 _DLPACK_HOST_DEVICES = (1, 3)  # Ordinary and pinned host memory.
 _DLPACK_DATA_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}  # A consumed capsule has another name.
 
-_capsule_is_valid, _capsule_pointer = (
+_capsule_is_valid, capsule_pointer = (
     ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)((name, ctypes.pythonapi))
     for name, result in (("PyCapsule_IsValid", ctypes.c_int), ("PyCapsule_GetPointer", ctypes.c_void_p))
 )
@@ -100,7 +100,7 @@ def family_of(kind: type) -> Family | None:
 def _capsule_allocation(capsule: object) -> Allocation | None:
     for name, offset in _DLPACK_DATA_OFFSETS.items():
         if _capsule_is_valid(capsule, name):
-            address = ctypes.c_void_p.from_address(_capsule_pointer(capsule, name) + offset).value
+            address = ctypes.c_void_p.from_address(capsule_pointer(capsule, name) + offset).value
             return Allocation(address or 0, 0, None)
     return None
 

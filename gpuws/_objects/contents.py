@@ -83,7 +83,7 @@ class Contents:
             return ignores_parameters and tensors.is_parameter_type(kind)
 
         try:
-            return digest.fingerprint(value, checksum, is_ignored).contents
+            return digest.fingerprint(value, checksum, is_ignored)
         except Unstorable:
             return ""
 

@@ -42,6 +42,15 @@ class Housed(NamedTuple):
     copies: dict[CopyKey, Span]
 
 
+class _Place(NamedTuple):
+    """Where the workspace has a buffer, or a copy of it."""
+
+    span: Span
+    start: int
+    is_copy: bool
+    owner: Owner
+
+
 def batches(sizes: Sequence[int]) -> Iterator[slice]:
     limit = min(max(sum(sizes) // _BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
     start, total = 0, 0
@@ -152,16 +161,15 @@ class Intake:
         backend = self._backend()
         card = HOST_CARD if backend.name == "host" else RAM_CARD if device is None else backend.cards[device]
         attempt = functools.partial(self._blocks.allocate_together, sizes, card)
-        if card == RAM_CARD:  # Nothing on the ladder makes room there.
+        try:
             memories = attempt()
-        else:
-            try:
-                memories = attempt()
-            except MemoryError:
-                size, own = self._blocks.size_for(sum(sizes)), self._homes(parts.buffers if parts else ())
-                spare = frozenset(span.block for span, _ in filter(None, own))
-                what = f"{format_size(sum(sizes))} of {name}"
-                memories = self._ladder.make_room(Need(attempt, what, device or 0, size, size, spare))
+        except MemoryError:
+            if card == RAM_CARD:  # Nothing on the ladder makes room there.
+                raise
+            size, own = self._blocks.size_for(sum(sizes)), self._homes(parts.buffers if parts else ())
+            spare = frozenset(span.block for span, _ in filter(None, own))
+            what = f"{format_size(sum(sizes))} of {name}"
+            memories = self._ladder.make_room(Need(attempt, what, device or 0, size, size, spare))
         self._loose += [span for span, _ in memories]
         return memories
 
@@ -178,7 +186,7 @@ class Intake:
 
         The `earlier` members are used again where they still apply.
         """
-        places, owners, copies = [], [], {}
+        places, copies = [], {}
         known, checksum = self._copies_of_others() | known, self._backend().checksum
         for position, (buffer, home) in enumerate(zip(parts.buffers, self._homes(parts.buffers), strict=True)):
             if home is None:
@@ -190,12 +198,11 @@ class Intake:
                     span, owner = self._allocate(name, [buffer.nbytes], buffer.device, parts)[0]
                     self._fill(span, source)
                 copies[key] = span
-                places.append((span, 0, buffer.nbytes, True))
+                places.append(_Place(span, 0, True, owner))
             else:
                 span, owner = home
-                places.append((span, buffer.address - span.address, buffer.nbytes, False))
-            owners.append(owner)
-        return Housed(parts, _members(parts, places, owners, earlier), copies)
+                places.append(_Place(span, buffer.address - span.address, False, owner))
+        return Housed(parts, _members(parts.buffers, places, earlier), copies)
 
     def _copies_of_others(self) -> dict[CopyKey, Span]:
         """Entries that share a buffer share its copy too."""
@@ -207,25 +214,21 @@ def facts_of(buffer: Buffer, is_copy: bool) -> BufferFacts:
     return BufferFacts(buffer.role, buffer.dtype, buffer.shape, is_copy, next(iter(buffer.holders), None))
 
 
-def _members(
-    parts: Parts, places: list[tuple[Span, int, int, bool]], owners: list[Owner], earlier: Sequence[Member]
-) -> list[Member]:
+def _members(buffers: list[Buffer], places: list[_Place], earlier: Sequence[Member]) -> list[Member]:
     """Finding the paths of buffers takes a second traversal, so it is done only if some buffer is new."""
     known = {(m.span, m.start, m.layout.nbytes): m for m in earlier}
-    matches = [known.get(place[:3]) for place in places]
-    if all(m and m.buffer and m.buffer.is_copy == place[3] for m, place in zip(matches, places, strict=True)):
+    matches = [known.get((p.span, p.start, buffer.nbytes)) for buffer, p in zip(buffers, places, strict=True)]
+    if all(m and m.buffer and m.buffer.is_copy == place.is_copy for m, place in zip(matches, places, strict=True)):
         return list(filter(None, matches))
     return [
         Member(
             buffer.path,
-            bytes_layout(nbytes),
-            span,
+            bytes_layout(buffer.nbytes),
+            place.span,
             match.checksum if match else None,
-            held=owner,
-            start=start,
-            buffer=facts_of(buffer, is_copy),
+            held=place.owner,
+            start=place.start,
+            buffer=facts_of(buffer, place.is_copy),
         )
-        for buffer, (span, start, nbytes, is_copy), owner, match in zip(
-            parts.buffers, places, owners, matches, strict=True
-        )
+        for buffer, place, match in zip(buffers, places, matches, strict=True)
     ]

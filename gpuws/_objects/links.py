@@ -5,7 +5,6 @@ parameter objects, with the same `requires_grad`, and that the rest of it is unc
 input itself, it sees every change to that rest, so it is enough that the input is the same object.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,8 +43,7 @@ class Link(NamedTuple):
 
 
 def _goes_by_identity(kind: type) -> bool:
-    names = (("torch.nn", "Module"), ("torch.nn", "Parameter"), ("torch.optim", "Optimizer"))
-    return any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for module, name in names)
+    return modules.is_module_type(kind) or tensors.is_parameter_type(kind) or modules.is_optimizer_type(kind)
 
 
 def _trained_parts(roots: Iterable[Any]) -> Iterator[Any]:

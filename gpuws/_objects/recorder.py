@@ -32,8 +32,8 @@ from .._values.skeleton import Unstorable
 from .intake import Housed, Intake
 from .reach import Reach, reach_of, reach_of_frames
 
-DEVICE_IS_BUSY = "the device was busy"
-THREAD_IS_BUSY = "another thread could be using it"
+_DEVICE_IS_BUSY = "the device was busy"
+_THREAD_IS_BUSY = "another thread could be using it"
 
 
 def footprint_of(housed: Housed) -> Footprint:
@@ -200,16 +200,16 @@ class Recorder:
                 f"{entry.name} is not recorded while another thread could be using it. "
                 "Until that thread ends, a restart would lose what has been added to it or replaced in it."
             )
-            return THREAD_IS_BUSY
+            return _THREAD_IS_BUSY
         if earlier is not None and _has_old_definitions(earlier):
             follow_definitions(value)
-        if held.unrecorded == DEVICE_IS_BUSY and not self._is_idle(wait):
-            return DEVICE_IS_BUSY
+        if held.unrecorded == _DEVICE_IS_BUSY and not self._is_idle(wait):
+            return _DEVICE_IS_BUSY
         parts = self._intake.take_apart(entry.name, value)
         if earlier is None and parts.definitions:  # It may have been put together before they were last run.
             follow_definitions(value)
         if any(buffer.device is not None for buffer in parts.buffers) and not self._is_idle(wait):
-            return DEVICE_IS_BUSY
+            return _DEVICE_IS_BUSY
         self._intake.move_in(entry.name, parts, is_new=False)
         housed = self._intake.house(entry.name, parts, entry.members, earlier.copies if earlier else {})
         if newly_left_out := [path for path in parts.left_out if path not in held.recording.left_out]:

@@ -13,7 +13,7 @@ from .regions import Region, part_of, place_of, view_bytes
 _WIDEST_ALIGNMENT = 16
 
 
-class Span(NamedTuple):
+class Piece(NamedTuple):
     """Regions that overlap, by their positions in a list, and the memory that they cover together."""
 
     address: int
@@ -22,8 +22,8 @@ class Span(NamedTuple):
     positions: list[int]
 
 
-def merge(regions: Sequence[Region]) -> list[Span]:
-    """The spans, in the order in which the regions first reach them."""
+def merge(regions: Sequence[Region]) -> list[Piece]:
+    """The pieces, in the order in which the regions first reach them."""
     places = sorted((-1 if r.device is None else r.device, r.address, position) for position, r in enumerate(regions))
     groups: list[list[int]] = []
     last_device, end = None, 0
@@ -33,25 +33,25 @@ def merge(regions: Sequence[Region]) -> list[Span]:
             last_device, end = device, 0
         groups[-1].append(position)
         end = max(end, address + regions[position].nbytes)
-    return [_span(regions, positions) for positions in sorted(map(sorted, groups))]
+    return [_piece(regions, positions) for positions in sorted(map(sorted, groups))]
 
 
-def _span(regions: Sequence[Region], positions: list[int]) -> Span:
+def _piece(regions: Sequence[Region], positions: list[int]) -> Piece:
     first = regions[positions[0]]
     if len(positions) == 1:
-        return Span(first.address, first.nbytes, first.device, positions)
+        return Piece(first.address, first.nbytes, first.device, positions)
     group = [regions[position] for position in positions]
     start, end = min(region.address for region in group), max(region.address + region.nbytes for region in group)
     if any((region.address - start) % region.alignment() for region in group):
         start -= start % _WIDEST_ALIGNMENT  # A copy starts at an aligned address, and must leave each view aligned.
-    return Span(start, end - start, first.device, positions)
+    return Piece(start, end - start, first.device, positions)
 
 
 class Buffer:
     """One distinct piece of memory, however many tensors, arrays and libraries view it."""
 
-    def __init__(self, span: Span, members: Members, number: int, is_temporary: bool) -> None:
-        self.address, self.nbytes, self.device, self._positions = span
+    def __init__(self, piece: Piece, members: Members, number: int, is_temporary: bool) -> None:
+        self.address, self.nbytes, self.device, self._positions = piece
         self.is_temporary = is_temporary  # Pickling made it, so rebuilding would not put the object on it.
         self._members = members
         self._number = number

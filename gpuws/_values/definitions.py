@@ -9,8 +9,7 @@ from typing import Any
 from .. import _origins as origins
 from . import code, collector
 from .adapters import modules
-from .members import Slot, slots_of
-from .steps import own_attributes
+from .slots import Slot, own_attributes, slots_of
 from .walk import walk
 
 

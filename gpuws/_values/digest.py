@@ -15,7 +15,6 @@ import operator
 import os
 import pathlib
 import re
-import sys
 import uuid
 from collections.abc import Callable, Iterable
 from itertools import chain, compress, count, islice
@@ -34,7 +33,8 @@ from .essences import Comparer, by_reduction, essence_for
 from .reducer import SCALARS
 from .regions import SMALL_BYTES, Elements, place_of
 from .set_order import SetOrder
-from .steps import Unstorable, own_attributes
+from .slots import own_attributes
+from .steps import Unstorable, has_default_reduction
 
 Checksum = Callable[[Array], int]
 
@@ -54,7 +54,7 @@ def type_name(kind: type) -> str:
 
 def is_immutable(kind: type) -> bool:
     """Whether this is a type of small values, of which it cannot matter whether two equal ones are the same object."""
-    pandas_dtype = getattr(sys.modules.get("pandas.api.extensions"), "ExtensionDtype", ())
+    pandas_dtype = origins.library_class("pandas.api.extensions", "ExtensionDtype")
     return issubclass(kind, (_TIMES, _NUMBERS, _LABELS, MethodType, pandas_dtype)) or type_name(kind) in _SPELLED_OUT
 
 
@@ -277,7 +277,7 @@ class Digester:
 
     def _open_records(self, kind: Any, records: list[Any]) -> Iterable[Any] | None:
         """A quicker way for instances that are no more than their fields. None if these are more."""
-        if not modules.has_default_reduction(kind) or kind.__getstate__ is not object.__getstate__:
+        if not has_default_reduction(kind) or kind.__getstate__ is not object.__getstate__:
             return None
         if issubclass(kind, tuple):
             return None if kind.__dictoffset__ else self._open_lists([tuple.__add__((), items) for items in records])
@@ -335,12 +335,7 @@ _BUILT_IN_GROUPS: dict[type, _Group] = {
 }
 
 
-class Digests(NamedTuple):
-    structure: str  # Types, attribute names, keys, lengths, shapes, dtypes, `requires_grad`, and what is shared.
-    contents: str  # All that, and every number, text and element.
-
-
-def fingerprint(value: object, checksum: Checksum, ignores: Callable[[type], bool] = lambda kind: False) -> Digests:
+def fingerprint(value: object, checksum: Checksum, ignores: Callable[[type], bool] = lambda kind: False) -> str:
     """Raises `Unstorable` if a part cannot be taken apart. Named functions and classes count by their names alone."""
     digester, structure, contents = Digester(ignores), xxhash.xxh3_128(), xxhash.xxh3_128()
     roots = [value]
@@ -355,7 +350,7 @@ def fingerprint(value: object, checksum: Checksum, ignores: Callable[[type], boo
         sums = [sum_of(found, checksum) for _, found in summary.arrays]
         _feed(contents, (structure.digest(), summary.values.digest(), summary.names.digest(), sums))
         roots = [part for definition in summary.definitions for part in _stored_parts(definition)]
-    return Digests(structure.hexdigest(), contents.hexdigest())
+    return contents.hexdigest()
 
 
 def _stored_parts(definition: Any) -> list[object]:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from .. import _origins as origins
 from .._memory import foreign
 from .adapters import arrays, arrow, jax_arrays, tensors
 from .regions import Elements, Region, view_bytes
-from .steps import own_attributes
+from .slots import own_attributes
 
 # It gives the elements, if they lie in memory, and whatever else there is to the array.
 Reader = Callable[[Any], tuple[Elements | None, object]]
@@ -77,7 +78,7 @@ def reader_for(kind: type) -> Reader | None:
         ("pyarrow", "ChunkedArray", lambda column: (arrow.elements_of(column), None)),
     )
     for module, name, reader in readers:
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+        if issubclass(kind, origins.library_class(module, name)):
             return reader
     if issubclass(kind, Region):
         return _of_region

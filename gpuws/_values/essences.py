@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +12,8 @@ import numpy as np
 from .. import _origins as origins
 from .adapters import modules, tokenizers
 from .reducer import Reducer
-from .steps import in_full, own_attributes
+from .slots import own_attributes
+from .steps import in_full
 
 # Libraries set these on their own objects in the course of using or copying them.
 _TRACES_OF_USE = frozenset(
@@ -95,7 +95,7 @@ def _of_compiled_module(module: Any, comparer: Comparer) -> object:
 def _of_tokenizer(tokenizer: Any, comparer: Comparer) -> object:
     """Transformers sets truncation and padding on the inner tokenizer at each call, so they are not state here."""
     state = tokenizers.packed(comparer.state_of(type(tokenizer), tokenizer.__getstate__()))
-    if isinstance(state.get("_tokenizer"), getattr(sys.modules.get("tokenizers"), "Tokenizer", ())):
+    if isinstance(state.get("_tokenizer"), origins.library_class("tokenizers", "Tokenizer")):
         state["_tokenizer"] = tokenizers.definition_of(state["_tokenizer"])
     return state
 
@@ -175,6 +175,6 @@ _ESSENCES: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
 def essence_for(kind: type) -> Callable[[Any, Comparer], object] | None:
     """None for a type whose reduction says it all."""
     for module, name, essence in _ESSENCES:
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+        if issubclass(kind, origins.library_class(module, name)):
             return essence
     return None

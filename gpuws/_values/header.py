@@ -7,7 +7,9 @@ from typing import NamedTuple
 from .steps import PROTOCOL, Unloadable
 
 _MARK = b"gpuws skeleton "
-_VERSION = 1
+_FIRST_LINE = _MARK + b"1\n"  # With the format's version.
+_DAMAGED = "Its stored pickle is damaged. Declare it again."
+TOO_NEW = "A newer gpuws stored it. Upgrade gpuws to load it."
 
 
 class Header(NamedTuple):
@@ -22,18 +24,16 @@ class Header(NamedTuple):
 
 
 def join(header: Header, body: bytes) -> bytes:
-    return b"%s%d\n%s%s" % (_MARK, _VERSION, pickle.dumps(header._asdict(), PROTOCOL), body)
+    return b"".join([_FIRST_LINE, pickle.dumps(header._asdict(), PROTOCOL), body])
 
 
 def split(skeleton: bytes) -> tuple[Header, io.BytesIO]:
     stream = io.BytesIO(skeleton)
     first_line = stream.readline(len(_MARK) + 10)
-    if not first_line.startswith(_MARK):
-        raise Unloadable("Its stored pickle is damaged. Declare it again.")
-    if first_line != b"%s%d\n" % (_MARK, _VERSION):
-        raise Unloadable("A newer gpuws stored it. Upgrade gpuws to load it.")
+    if first_line != _FIRST_LINE:
+        raise Unloadable(TOO_NEW if first_line.startswith(_MARK) else _DAMAGED)
     try:
         fields = pickle.load(stream)
         return Header(*(fields[name] for name in Header._fields)), stream
     except Exception:
-        raise Unloadable("Its stored pickle is damaged. Declare it again.") from None
+        raise Unloadable(_DAMAGED) from None

@@ -12,7 +12,7 @@ from .._memory.backend import Array
 from .._process import identity, uninterrupted
 from . import code, collector, nodes
 from .adapters import frames, tensors
-from .header import Header, split
+from .header import TOO_NEW, Header, split
 from .reducer import stays_in_place
 from .regions import SMALL_BYTES, Region, part_of, place_of
 from .steps import FILL, NODE, REGION, STEP_PREFIX, STEPS, Unloadable, apply_state
@@ -38,7 +38,7 @@ class Builder:
             return code.resolve(module, qualname)
         steps = {**STEPS, NODE.name: self.node, FILL.name: self.fill, REGION.name: self._region}
         if name.removeprefix(STEP_PREFIX) not in steps:
-            raise Unloadable("A newer gpuws stored it. Upgrade gpuws to load it.")
+            raise Unloadable(TOO_NEW)
         return steps[name.removeprefix(STEP_PREFIX)]
 
     def _region(self, position: int) -> Array:
@@ -95,6 +95,7 @@ def put_together(skeleton: bytes, memories: Sequence[Array], *, anew: bool = Fal
 
 
 def load(stream: IO[bytes], builder: Builder) -> object:
+    """Unpickle the value, and give the objects that were built their lasting ids."""
     header = builder.header
     found = [nodes.find(node) for node in header.nodes if node]
     try:

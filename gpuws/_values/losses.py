@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _origins as origins
 from .._memory import foreign
 
 _PLAIN_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
@@ -16,7 +17,7 @@ _JUST_ELEMENTS = ("array", "bytearray", "deque", "memmap", "memoryview", "range"
 
 
 def _is(value: object, module: str, *names: str) -> bool:
-    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
+    return any(isinstance(value, origins.library_class(module, name)) for name in names)
 
 
 def has_text(value: Any) -> bool:

@@ -3,9 +3,8 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from types import MemberDescriptorType
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Any, Literal
 
 from .._memory import system
 from .._memory.backend import Array
@@ -17,48 +16,11 @@ from .adapters.arrow import ArrowRegion
 from .adapters.jax_arrays import JaxRegion
 from .adapters.tensors import StorageRegion
 from .regions import Region, place_of
-from .sole_use import other_references, private_arrays, references_within
-from .steps import own_attributes
+from .slots import Slot, own_attributes, slots_of
+from .sole_use import private_arrays, references_within
 from .walk import walk
 
 Role = Literal["parameter", "buffer", "optimizer state", "data"]
-
-
-def without_temporaries(objects: list[Any]) -> None:
-    """Take from the list what nothing else holds, which is what pickling made."""
-    while not all(counts := other_references(objects)):
-        objects[:] = itertools.compress(objects, counts)
-
-
-class Slot(NamedTuple):
-    """A place in which one object can be replaced by another."""
-
-    parent: Any
-    key: Any
-
-    def put(self, value: object) -> None:
-        if isinstance(self.key, MemberDescriptorType):
-            self.key.__set__(self.parent, value)
-        elif isinstance(self.parent, list):
-            list.__setitem__(self.parent, self.key, value)
-        else:  # The key exists, so the order that a subclass may keep is not disturbed.
-            dict.__setitem__(self.parent, self.key, value)
-
-
-def slots_of(parent: Any) -> Iterator[tuple[Any, Any]]:
-    """The key and the object of each slot that an object has, not counting those of its `__dict__`."""
-    kind = type(parent)
-    if issubclass(kind, dict):
-        yield from dict.items(parent)
-    elif issubclass(kind, list):
-        yield from enumerate(list.__iter__(parent))
-    for base in kind.__mro__[:-1]:
-        for member in vars(base).values() if "__slots__" in vars(base) else ():
-            if isinstance(member, MemberDescriptorType):
-                try:
-                    yield member, member.__get__(parent)
-                except AttributeError:
-                    continue
 
 
 class Members:

@@ -14,7 +14,8 @@ from .adapters import modules, tensors
 from .header import Header, split
 from .loading import Builder, load
 from .regions import place_of
-from .steps import new_instance, own_attributes
+from .slots import own_attributes
+from .steps import new_instance
 
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _CONTAINERS = frozenset({*_DICTS, list, set, collections.deque})

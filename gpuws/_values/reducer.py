@@ -98,7 +98,7 @@ def _rule_for(kind: type) -> Rule:
     if issubclass(kind, ModuleType):
         return Rule(_reduce_imported, "constant")
     for module, name, reduce, nature in _ADAPTERS:
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+        if issubclass(kind, origins.library_class(module, name)):
             return Rule(reduce, nature if kind.__weakrefoffset__ or nature != "node" else "part")
     if issubclass(kind, io.TextIOBase | io.BufferedIOBase | io.RawIOBase) and not issubclass(
         kind, io.StringIO | io.BytesIO

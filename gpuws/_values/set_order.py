@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._process import identity
-from .members import slots_of
 from .reducer import SCALARS
-from .steps import own_attributes
+from .slots import own_attributes, slots_of
 
 _DEEPEST, _WIDEST = 3, 12
 _SPELLED_OUT = ("datetime", "decimal", "numpy", "pandas", "pathlib", "uuid")

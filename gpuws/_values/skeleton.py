@@ -15,13 +15,13 @@ from . import code, collector, nodes
 from .adapters import modules, tensors
 from .adapters.arrays import ArrayRegion
 from .adapters.tensors import StorageRegion
-from .buffers import Buffer, Span, merge
+from .buffers import Buffer, Piece, merge
 from .header import Header, join
 from .loading import put_together
-from .members import Members, without_temporaries
+from .members import Members
 from .reducer import SCALARS, Reducer, Rules
 from .regions import SMALL_BYTES, Region, view_bytes
-from .sole_use import other_references
+from .sole_use import drop_temporaries, other_references
 from .steps import FILL, NODE, PROTOCOL, REGION, Unloadable, Unstorable, in_full
 from .walk import walk
 
@@ -115,28 +115,28 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
     definitions = _definitions(objects, rules)
     holders = {identity(region.holder) for region in regions}
     objects = [item for item in objects if rules[type(item)].nature != "constant" and identity(item) not in holders]
-    without_temporaries(objects)
+    drop_temporaries(objects)
     unheld, temporary = _made_by_pickling(regions)
     survivors = (link() for _, link in links)
     ids = [None if node is None or identity(node) in unheld else nodes.id_of(node) for node in survivors]
 
     members = Members(value, label, objects, regions)
     buffers: list[Buffer] = []
-    large, small = list[Span](), list[Span]()
-    for span in merge(regions):
-        (small if _lies_in_skeleton(span, regions, is_held) else large).append(span)
+    large, small = list[Piece](), list[Piece]()
+    for piece in merge(regions):
+        (small if _lies_in_skeleton(piece, regions, is_held) else large).append(piece)
     places = [(0, 0, 0)] * len(regions)
-    for number, span in enumerate(large + small):
-        for position in span.positions:
-            places[position] = (number, regions[position].address - span.address, regions[position].nbytes)
+    for number, piece in enumerate(large + small):
+        for position in piece.positions:
+            places[position] = (number, regions[position].address - piece.address, regions[position].nbytes)
         if number < len(large):
-            buffers.append(Buffer(span, members, number, temporary.issuperset(span.positions)))
+            buffers.append(Buffer(piece, members, number, temporary.issuperset(piece.positions)))
     header = Header(
         nodes=ids,
         regions=places,
-        buffer_sizes=[span.nbytes for span in large],
-        small_memories=[view_bytes(span.address, span.nbytes, None, None).tobytes() for span in small],
-        small_nodes=[node for span in small for p in span.positions if (node := nodes.known_id(regions[p].holder))],
+        buffer_sizes=[piece.nbytes for piece in large],
+        small_memories=[view_bytes(piece.address, piece.nbytes, None, None).tobytes() for piece in small],
+        small_nodes=[node for piece in small for p in piece.positions if (node := nodes.known_id(regions[p].holder))],
         root_node=nodes.known_id(value),
     )
     return Parts(header, stream.getvalue(), buffers, members, left_out, definitions)
@@ -213,7 +213,7 @@ def _views_lasting_array(array: Any) -> bool:
     return is_array and other_references(bases)[0] > 1
 
 
-def _lies_in_skeleton(span: Span, regions: list[Region], is_held: Callable[[int], bool]) -> bool:
-    if span.device is not None or span.nbytes >= SMALL_BYTES:
+def _lies_in_skeleton(piece: Piece, regions: list[Region], is_held: Callable[[int], bool]) -> bool:
+    if piece.device is not None or piece.nbytes >= SMALL_BYTES:
         return False
-    return all(regions[position].may_lie_in_skeleton for position in span.positions) and not is_held(span.address)
+    return all(regions[position].may_lie_in_skeleton for position in piece.positions) and not is_held(piece.address)

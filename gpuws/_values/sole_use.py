@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
@@ -12,12 +13,18 @@ import numpy as np
 from .._process import identity
 from .adapters import arrays
 from .reducer import SCALARS, stays_in_place
-from .steps import own_attributes
+from .slots import own_attributes
 
 
 def other_references(objects: list[Any]) -> list[int]:
     """How many references each object has besides the one from this list."""
     return [count - 2 for count in map(sys.getrefcount, objects)]
+
+
+def drop_temporaries(objects: list[Any]) -> None:
+    """Take from the list what nothing else holds, which is what pickling made."""
+    while not all(counts := other_references(objects)):
+        objects[:] = itertools.compress(objects, counts)
 
 
 def private_arrays(candidates: list[Any], expected: collections.Counter[int]) -> set[int]:

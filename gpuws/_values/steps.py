@@ -75,6 +75,12 @@ class Traversal(Protocol):
     def leave_out(self, owner: object, attribute: str) -> None: ...
 
 
+def has_default_reduction(kind: type) -> bool:
+    default: Any = object
+    own: Any = kind
+    return own.__reduce_ex__ is default.__reduce_ex__ and own.__reduce__ is default.__reduce__
+
+
 def in_full(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
     """All six fields of a reduction, with its iterators drawn into lists."""
     make, arguments, state, items, pairs, set_state = reduction + (None,) * (6 - len(reduction))
@@ -91,17 +97,6 @@ def apply_state(instance: Any, state: Any) -> None:
         vars(instance).update(attributes)
     for name, value in (slots or {}).items():
         setattr(instance, name, value)
-
-
-def own_attributes(instance: object) -> dict[str, Any] | None:
-    """The instance's real `__dict__`, read without running any of its code."""
-    if not type(instance).__dictoffset__:
-        return None
-    try:
-        attributes = object.__getattribute__(instance, "__dict__")
-    except AttributeError:
-        return None
-    return attributes if type(attributes) is dict else None
 
 
 @step("instance")

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._memory.backend import Array
 from ..regions import Region, extent, place_of, view_bytes
-from ..steps import PROTOCOL, Reduction, Traversal, Unloadable, own_attributes, set_attributes, step
+from ..slots import own_attributes
+from ..steps import PROTOCOL, Reduction, Traversal, Unloadable, set_attributes, step
 
 _MEMMAP_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")
 

@@ -5,14 +5,14 @@ references, which pickling drops. Without the list, a write to one table would c
 """
 
 import operator
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import _origins as origins
 from ..._process import identity, once
-from ..steps import own_attributes
+from ..slots import own_attributes
 
 
 class _Use(NamedTuple):
@@ -23,8 +23,8 @@ class _Use(NamedTuple):
 
 def link_shared_memory(objects: Iterable[object]) -> None:
     """Link the blocks and indexes among `objects` with each other, and with those that were linked earlier."""
-    index_type = getattr(sys.modules.get("pandas"), "Index", ())
-    manager_type = getattr(sys.modules.get("pandas.core.internals.managers"), "BaseBlockManager", ())
+    index_type = origins.library_class("pandas", "Index")
+    manager_type = origins.library_class("pandas.core.internals.managers", "BaseBlockManager")
     new = [use for item in objects for use in _uses_of(item, manager_type, index_type)] if index_type else []
     if not new:
         return

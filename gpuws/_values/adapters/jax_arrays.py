@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._memory import foreign
 from ..._memory.backend import Array
 from ..regions import Elements, Region, view_bytes
 from ..steps import Reduction, Traversal, Unloadable, step
@@ -24,10 +25,6 @@ _DLPACK_CODES = {
     "float8_e8m0fnu": 14,
 }
 _DTYPE_CODE_OFFSET = 20  # In a DLTensor.
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 class JaxRegion(Region):
@@ -51,14 +48,19 @@ class _Relabelled:
 
     def __dlpack__(self, stream: object = None, **options: object) -> object:
         capsule = self._array.__dlpack__(stream=stream)
-        ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _DTYPE_CODE_OFFSET).value = self._code
+        address = foreign.capsule_pointer(capsule, b"dltensor") + _DTYPE_CODE_OFFSET
+        ctypes.c_uint8.from_address(address).value = self._code
         return capsule
+
+
+def _require_alive(array: Any) -> None:
+    if array.is_deleted():
+        raise ValueError("this JAX array was deleted or donated")
 
 
 def region_of(array: Any) -> JaxRegion | None:
     """None for an array that DLPack cannot describe, which JAX's own pickling then copies."""
-    if array.is_deleted():
-        raise ValueError("this JAX array was deleted or donated")
+    _require_alive(array)
     device, *others = array.devices()
     if others:
         raise ValueError("this JAX array is spread over several devices")
@@ -103,8 +105,7 @@ def _key(data: Any, implementation: str) -> Any:
 
 
 def elements_of(array: Any) -> Elements:
-    if array.is_deleted():
-        raise ValueError("this JAX array was deleted or donated")
+    _require_alive(array)
 
     def read() -> Array:
         region = region_of(array) if len(array.devices()) == 1 else None

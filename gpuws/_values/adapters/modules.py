@@ -8,7 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from ..steps import PROTOCOL, Reduction, Traversal, new_instance, step
+from ... import _origins as origins
+from ..steps import PROTOCOL, Reduction, Traversal, has_default_reduction, new_instance, step
 
 COMPILED = "compile()"  # What is left out of a module that was compiled in place.
 
@@ -17,15 +18,19 @@ _HOOK_OPTIONS = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "
 
 
 def is_module_type(kind: type) -> bool:
-    return issubclass(kind, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return issubclass(kind, origins.library_class("torch.nn", "Module"))
 
 
 def is_module(value: object) -> bool:
     return is_module_type(type(value))
 
 
+def is_optimizer_type(kind: type) -> bool:
+    return issubclass(kind, origins.library_class("torch.optim", "Optimizer"))
+
+
 def is_optimizer(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
+    return is_optimizer_type(type(value))
 
 
 def set_eval_mode(found: list[Any]) -> None:
@@ -39,12 +44,6 @@ def set_eval_mode(found: list[Any]) -> None:
 def is_parametrized(kind: type) -> bool:
     """Whether PyTorch made this class for one module, to put properties in the place of its weights."""
     return kind.__module__ == _PARAMETRIZE and kind.__name__.startswith("Parametrized")
-
-
-def has_default_reduction(kind: type) -> bool:
-    default: Any = object
-    own: Any = kind
-    return own.__reduce_ex__ is default.__reduce_ex__ and own.__reduce__ is default.__reduce__
 
 
 def hook_tables(attributes: dict[str, Any]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import _origins as origins
 from ..._memory import foreign
 from ..._memory.backend import Array, Layout
 from ..regions import Elements, Region, place_of, view_bytes
@@ -40,7 +41,15 @@ def without_overrides() -> contextlib.AbstractContextManager[object]:
 
 
 def is_tensor(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+    return issubclass(type(value), origins.library_class("torch", "Tensor"))
+
+
+def is_parameter_type(kind: type) -> bool:
+    return issubclass(kind, origins.library_class("torch.nn", "Parameter"))
+
+
+def is_parameter(tensor: Any) -> bool:
+    return is_parameter_type(type(tensor))
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -222,10 +231,6 @@ def point_at(tensors: Sequence[Any], storage: Any) -> None:
                 torch._C.TensorBase.data.__set__(tensor, _view(storage, *_geometry(tensor)))
 
 
-def is_parameter_type(kind: type) -> bool:
-    return issubclass(kind, getattr(sys.modules.get("torch.nn"), "Parameter", ()))
-
-
 def become(live: Any, loaded: Any) -> bool:
     """Put a tensor on another's memory, with its shape and flag, and no gradient. False if PyTorch cannot."""
     with without_overrides():
@@ -245,10 +250,6 @@ def clear_gradients(tensors: Sequence[Any]) -> None:
         for tensor in tensors:
             if tensor.is_leaf:
                 tensor.grad = None
-
-
-def is_parameter(tensor: Any) -> bool:
-    return is_parameter_type(type(tensor))
 
 
 def covering_layout(users: Sequence[Any], nbytes: int) -> tuple[str, tuple[int, ...]] | None:

@@ -8,7 +8,8 @@ from typing import Any
 import xxhash
 
 from ..._process import identity, once
-from ..steps import PROTOCOL, Reduction, Traversal, own_attributes, set_attributes, step
+from ..slots import own_attributes
+from ..steps import PROTOCOL, Reduction, Traversal, set_attributes, step
 
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _MODEL_OPTIONS = (
