@@ -27,11 +27,7 @@ _KERNEL_PATIENCE_SECONDS = 3.0
 
 
 def _survey(settings: WorkspaceSettings) -> list[HeldWorkspace]:
-    return client.survey(settings.runtime_dir)[1] if sys.platform == "linux" else []
-
-
-def _blocks_of(workspace: HeldWorkspace) -> dict[str, Message]:
-    return {block_id: facts for block_id, facts in workspace.blocks.items() if not facts.get("attachment")}
+    return client.survey(settings.runtime_dir)[1]
 
 
 def _array_facts(blocks: dict[str, Message], record: Message) -> dict[str, Any]:
@@ -50,7 +46,7 @@ def _array_facts(blocks: dict[str, Message], record: Message) -> dict[str, Any]:
 
 
 def _workspace_facts(workspace: HeldWorkspace) -> dict[str, Any]:
-    blocks = _blocks_of(workspace)
+    blocks = workspace.memory_blocks()
     loans = [{"name": loan.name, "by": loan.reader} for loan in map(lending.loan_from, workspace.loans)]
     return {
         "name": workspace.name,

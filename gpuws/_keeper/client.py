@@ -6,6 +6,7 @@ deadline, so an exchange with a stopped keeper is put aside and taken up again w
 
 import select
 import socket
+import sys
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -51,6 +52,12 @@ class HeldWorkspace:
         elif "array" in item:
             self.arrays.append(item["array"])
             self.label = self.label or item["array"].get("label")  # The first release's keeper has no other place.
+
+    def attachment_ids(self) -> list[str]:
+        return [block_id for block_id, facts in self.blocks.items() if facts.get("attachment")]
+
+    def memory_blocks(self) -> dict[str, Message]:
+        return {block_id: facts for block_id, facts in self.blocks.items() if not facts.get("attachment")}
 
 
 class Client:
@@ -199,6 +206,8 @@ def ask_once(runtime_dir: str, request: Message, feature: str | None = None) -> 
 
 def survey(runtime_dir: str) -> tuple[int | None, list[HeldWorkspace]]:
     """The keeper's process id, and everything that it holds."""
+    if sys.platform != "linux":
+        return None, []
     pid, reply = ask_once(runtime_dir, {"op": "list"})
     return pid, listed_workspaces(reply)
 

@@ -6,13 +6,9 @@ from collections.abc import Iterator
 
 from .loans import Loans
 from .overnight import NightDump
-from .protocol import NAME_LIMIT, Message
+from .protocol import NAME_LIMIT, Message, title_of
 
 _DUMP_POLL_SECONDS = 0.1
-
-
-def _shown_name(array: Message) -> str:
-    return str(array.get("title", array["name"]))
 
 
 class HeldBlock:
@@ -104,7 +100,7 @@ class Holding:
     def is_being_dumped(self, now: float) -> bool:
         """Starts the dump when the kept entries' time is up. Until it has ended, nothing expires."""
         if self.night_dump is None:
-            due = [_shown_name(array) for array in self.arrays.values() if array["kept"] and array["expires"] <= now]
+            due = [title_of(array) for array in self.arrays.values() if array["kept"] and array["expires"] <= now]
             if not due or self.dump_plan is None:
                 return False
             self.night_dump = NightDump(self.name, self.label, self.dump_plan, due)
@@ -125,7 +121,7 @@ class Holding:
 
     def outline(self) -> Iterator[Message]:
         for array in self.arrays.values():
-            yield {"array": {"name": _shown_name(array), "nbytes": array["nbytes"]}}
+            yield {"array": {"name": title_of(array), "nbytes": array["nbytes"]}}
 
     def label_field(self) -> Message:
         return {} if self.label is None else {"label": self.label}

@@ -135,6 +135,11 @@ def operation_of(request: Message) -> str:
     return operation
 
 
+def title_of(array: Message) -> str:
+    """What people call an array, which the keeper may store under another name."""
+    return str(array.get("title", array["name"]))
+
+
 def peer_credentials(connection: socket.socket) -> tuple[int, int]:
     """The process id and user id of the other end, as the system vouches for them."""
     layout = struct.Struct("iII")

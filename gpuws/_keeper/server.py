@@ -32,6 +32,10 @@ class Client:
         self.exit_note: int | None = None  # A file that is no longer empty if its death was deliberate.
 
 
+def _owner_pid(holding: Holding) -> int | None:
+    return holding.client.pid if isinstance(holding.client, Client) else None
+
+
 class Keeper:
     def __init__(self, directories: list[str], door: Door, bell: socket.socket | None) -> None:
         self._directories = directories
@@ -231,9 +235,8 @@ class Keeper:
         loan.is_told = False
         for item in holding.items_of(loan.key):
             client.channel.queue({"item": item})
-        pid = holding.client.pid if isinstance(holding.client, Client) else None
         state = {"moved": loan.has_moved, "left": loan.owner_has_left, "readers": holding.loans.readers_beside(loan)}
-        client.channel.queue({"done": {"workspace": holding.name, "pid": pid, **state}})
+        client.channel.queue({"done": {"workspace": holding.name, "pid": _owner_pid(holding), **state}})
 
     def _close(self, client: Client, request: Message) -> None:
         self._leave(client, deliberate=True)
@@ -241,11 +244,11 @@ class Keeper:
 
     def _list(self, client: Client, request: Message) -> None:
         is_brief = request.get("brief") is True
-        for holding in [
-            holding for holding in self._holdings.by_name.values() if holding.arrays or holding.loans or is_brief
-        ]:
-            pid = holding.client.pid if isinstance(holding.client, Client) else None
-            client.channel.queue({"item": {"workspace": {"name": holding.name, "pid": pid, **holding.label_field()}}})
+        for holding in self._holdings.by_name.values():
+            if not (holding.arrays or holding.loans or is_brief):
+                continue
+            workspace = {"name": holding.name, "pid": _owner_pid(holding), **holding.label_field()}
+            client.channel.queue({"item": {"workspace": workspace}})
             for item in holding.outline() if is_brief else holding.items():
                 client.channel.queue({"item": item})
             for facts in [] if is_brief else holding.loans.facts():

@@ -1,7 +1,5 @@
 """Listing every workspace of this user on this machine."""
 
-import sys
-
 from .._errors import Error
 from .._keeper import client
 from .._keeper.client import HeldWorkspace
@@ -15,7 +13,7 @@ _COLUMNS = ("workspace", "process", "size", "entries", "attached")
 
 def _row(workspace: HeldWorkspace, own_name: str | None) -> tuple[str, ...]:
     process = "waiting" if workspace.pid is None else str(workspace.pid)
-    nbytes = sum(block["size"] for block in workspace.blocks.values() if not block.get("attachment"))
+    nbytes = sum(block["size"] for block in workspace.memory_blocks().values())
     names = [descriptions.outline_of(record).name for record in workspace.arrays]
     loans = [f"{loan.name} by {loan.reader}" for loan in map(lending.loan_from, workspace.loans)]
     process += " (this one)" if workspace.name == own_name and workspace.pid is not None else ""
@@ -24,7 +22,7 @@ def _row(workspace: HeldWorkspace, own_name: str | None) -> tuple[str, ...]:
 
 def listing(runtime_dir: str, own_name: str | None) -> str:
     try:
-        workspaces = client.survey(runtime_dir)[1] if sys.platform == "linux" else []
+        workspaces = client.survey(runtime_dir)[1]
     except Unavailable as error:
         raise Error(f"The workspaces cannot be listed: {error}.") from None
     if not workspaces:

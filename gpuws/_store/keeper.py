@@ -36,19 +36,22 @@ class Keeper:
     @property
     def label(self) -> Label | None:
         """Which notebook the workspace belongs to, unless the user has named it."""
-        return self._link.label()
+        return self._link.choice.label()
 
     @property
     def kernel(self) -> Kernel | None:
-        return self._link.kernel
+        return self._link.choice.kernel
 
     def set_kernel(self, kernel: Kernel) -> None:
         with self._lock.held():
-            self._link.set_kernel(kernel)
+            earlier = self.kernel
+            self._link.choice.set_kernel(kernel)
+            if earlier is not None:
+                self._link.reopen()
 
     def set_process_identity(self, identity: str) -> None:
         """For a process whose command line does not tell it from others that ask for the same workspace."""
-        self._link.process_identity = identity
+        self._link.choice.process_identity = identity
 
     def risk_to(self, entry: Entry) -> str | None:
         """Why a current entry would be lost in a crash, although the workspace is meant to have a keeper."""

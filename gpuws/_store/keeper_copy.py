@@ -47,8 +47,8 @@ class KeeperCopy:
         self.dirty: dict[str, None] = {}  # Names.
         self.moved: set[Block] = set()
         self.sent: dict[str, int] = {}  # For each block or attachment that the keeper may hold, which move of it.
-        self.unreadable: set[str] = set()  # The keys of a later release's entries, which must be left whole.
-        self.given_up: list[str] = []  # Such keys that the user has asked to free.
+        self._unreadable: set[str] = set()  # The keys of a later release's entries, which must be left whole.
+        self._given_up: list[str] = []  # Such keys that the user has asked to free.
         self._ledger = ledger
         self._keys: dict[str, str] = {}  # By name, where the two differ.
         self._names: dict[str, str] = {}  # The other way round.
@@ -61,17 +61,21 @@ class KeeperCopy:
             self._attached.pop(name, None)
 
     def is_behind(self) -> bool:
-        return bool(self.dirty or self.moved or self.given_up)
+        return bool(self.dirty or self.moved or self._given_up)
 
     def key_of(self, name: str) -> str | None:
         return self._keys.get(name, name if self._is_free(name, name) else None)
 
-    def name_of(self, key: str) -> str:
-        return self._names.get(key, key)
+    def give_up(self, keys: set[str]) -> list[str]:
+        """The user wants these freed. Returns the names of those that the ledger has; the next batch drops the rest."""
+        names = [self._names.get(key, key) for key in keys - self._unreadable]
+        self._given_up += keys & self._unreadable
+        self._unreadable -= keys
+        return names
 
     def _is_free(self, key: str, name: str) -> bool:
         is_anothers_name = key != name and key in self._ledger.current
-        return key not in self.unreadable and self._names.get(key, name) == name and not is_anothers_name
+        return key not in self._unreadable and self._names.get(key, name) == name and not is_anothers_name
 
     def _set_key(self, name: str, key: str | None) -> None:
         self._names.pop(self._keys.pop(name, ""), None)
@@ -97,13 +101,13 @@ class KeeperCopy:
             try:
                 found.append((record["name"], descriptions.from_record(record, spans, attachments)))
             except descriptions.Unreadable:
-                self.unreadable.add(record["name"])
+                self._unreadable.add(record["name"])
                 say(f"{record['name']} was left by a later gpuws. Upgrade to reattach it.")
-        keys -= self.unreadable
+        keys -= self._unreadable
         for key, entry in found:
             name = entry.name
             if entry.id in known and entry.id in left:  # This process is still letting go of it, so it goes on waiting.
-                self.unreadable.add(key)
+                self._unreadable.add(key)
                 continue
             if entry.id in known:  # It is this process's own, from a connection that broke.
                 self._set_key(name, key)
@@ -129,8 +133,8 @@ class KeeperCopy:
 
     def next_batch(self) -> Batch:
         blocks = {block.id: block for block in self.moved if block.users and block.id in self.sent}
-        batch, size = Batch([], self.given_up, blocks, [], {}, []), 0
-        self.moved, self.given_up = set(), []
+        batch, size = Batch([], self._given_up, blocks, [], {}, []), 0
+        self.moved, self._given_up = set(), []
         for name in list(itertools.islice(self.dirty, BATCH_NAMES)):
             del self.dirty[name]
             entry, old_key, key = self._ledger.current.get(name), self.key_of(name), None

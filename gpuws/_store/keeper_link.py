@@ -1,4 +1,4 @@
-"""The connection to the keeper: opening it, sending changes, and getting it back after a fault.
+"""Keeping the keeper in step with the ledger, and getting it back after a fault.
 
 Callers hold the store's lock.
 """
@@ -10,25 +10,22 @@ import time
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-import xxhash
-
 from .._keeper import protocol
-from .._keeper.client import PATIENCE_SECONDS, Client, Disconnected, Exchange, HeldWorkspace, Reply, listed_workspaces
+from .._keeper.client import PATIENCE_SECONDS, Client, Disconnected, Exchange, Reply
 from .._keeper.protocol import Message, ProtocolError
 from .._keeper.rendezvous import Unavailable
 from .._memory import system
 from .._memory.backend import Block
 from .._memory.heap import Heap
 from .._memory.host import memfd_holding
-from .._units import format_list
-from . import descriptions, ownership
+from . import descriptions
 from .dump_plan import dump_plan
 from .entry import Entry
-from .keeper_copy import BATCH_NAMES, KeeperCopy, can_send
+from .keeper_copy import BATCH_NAMES, Batch, KeeperCopy, can_send
 from .ledger import Ledger
 from .lending import Lending
-from .ownership import Kernel, Label
 from .settings import WorkspaceSettings
+from .workspace_choice import WorkspaceChoice
 
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 30.0
@@ -48,17 +45,10 @@ class LinkHost(NamedTuple):
     say_once: Callable[[str], None]
 
 
-def _command_identity() -> str:
-    """Tells apart scripts that ask for the same workspace, unless they were started in just the same way."""
-    main = getattr(sys.modules.get("__main__"), "__file__", None)
-    rank = [os.environ.get(variable) for variable in ("RANK", "SLURM_PROCID", "CUDA_VISIBLE_DEVICES")]
-    return f"command {xxhash.xxh3_64_hexdigest(ascii((main, sys.orig_argv[1:], rank)).encode())}"
-
-
 class KeeperLink:
     def __init__(self, settings: WorkspaceSettings, heap: Heap, ledger: Ledger, host: LinkHost) -> None:
-        self.kernel: Kernel | None = None
-        self.process_identity: str | None = None
+        self.choice = WorkspaceChoice(settings, self._request, host.say_once)
+        self.lending = Lending(heap, ledger)
         self.name: str | None = None  # The name that the keeper granted, while connected.
         self.problem: str | None = None  # Set for as long as an outage lasts.
         self._settings = settings
@@ -66,7 +56,6 @@ class KeeperLink:
         self._ledger = ledger
         self._host = host
         self._client = Client()
-        self.lending = Lending(heap, ledger)
         self._copy = KeeperCopy(ledger)
         self._exchange: Exchange[None] | None = None  # One that a stopped keeper has left unfinished.
         self._is_stalled = False
@@ -75,9 +64,6 @@ class KeeperLink:
         self._linger = 0.0  # As the keeper knows it.
         self._dump_terms: tuple[str, float] | None = None  # Likewise.
         self._labelling: Message = {}  # Likewise: the label, and the name that was asked for with it.
-        self._found_label: Message | None = None
-        self._was_taken = False  # The workspace was once offered to this notebook, and the user took it.
-        self._offered: set[str] | None = None  # None until the user has been told of other workspaces.
         self._left_behind: set[str] = set()  # The ids of entries that went on waiting in a workspace that was closed.
         self._next_expiry: float | None = None
 
@@ -85,24 +71,7 @@ class KeeperLink:
         """The workspace's name, or None if it has no keeper."""
         if self._has_ended or sys.platform != "linux" or not self._settings.linger or not self._settings.shareable:
             return None
-        return self._settings.name or (self.kernel.label().name if self.kernel else None)
-
-    def set_kernel(self, kernel: Kernel) -> None:
-        earlier, self.kernel, self._offered = self.kernel, kernel, None
-        if earlier is not None:
-            self.reopen()
-
-    def label(self) -> Label | None:
-        """A workspace that the user has named belongs to whoever asks for that name."""
-        return self.kernel.label() if self.kernel is not None and not self._settings.name else None
-
-    def _wanted_labelling(self) -> Message:
-        if self.kernel is None or (self._settings.name and not self._was_taken):
-            return {"label": self._found_label, "name": None}  # Asking for a notebook's by name does not make it ours.
-        label = self.kernel.label()
-        if self._was_taken:  # The line that took it may have stayed in the notebook, so its name must stay too.
-            return {"label": label.stored() | {"taken": True}, "name": None}
-        return {"label": label.stored(), "name": label.name}
+        return self.choice.name()
 
     def wants_to_open(self) -> bool:
         return self.name is None and self.wanted_name() is not None
@@ -153,7 +122,7 @@ class KeeperLink:
 
     def _has_new_terms(self) -> bool:
         settings = self._settings
-        if self._labelling != self._wanted_labelling():
+        if self._labelling != self.choice.labelling():
             return True
         return self._linger != settings.linger or self._dump_terms != (settings.dump_dir, settings.dump_days)
 
@@ -234,64 +203,23 @@ class KeeperLink:
         while self._copy.is_behind() or self._has_new_terms():
             yield from self._commit()
 
-    def _ask_for(self, name: str | None) -> Exchange[tuple[HeldWorkspace, list[str]]]:
-        process = self.kernel.connection_file if self.kernel else self.process_identity or _command_identity()
-        owner = f"{process} {self._settings.name or ''}"
-        reply = yield from self._request({"op": "open", "name": name, "owner": owner, "linger": self._linger})
-        held = HeldWorkspace(reply.done["name"], label=reply.done.get("label"))
-        for item in reply.items:
-            held.add(item)
-        return held, reply.done.get("rivals", [])
-
-    def _open_by_name(self) -> Exchange[HeldWorkspace]:
-        wanted = self.wanted_name()
-        held, rivals = yield from self._ask_for(wanted)
-        if held.name != wanted:
-            clash = "had" if held.arrays else "has"
-            self._host.say_once(f"another process {clash} the workspace {wanted} open, so this one is {held.name}.")
-        if rivals:
-            self._host.say_once(
-                f"it cannot be known whether the entries waiting in {held.name} are this process's, or those in "
-                f"{format_list(rivals)}. Check them, and give each process a workspace name of its own."
-            )
-        return held
-
-    def _open_by_label(self, kernel: Kernel) -> Exchange[HeldWorkspace]:
-        """The choice is made here, and not by the keeper, so that the first release's keeper serves too."""
-        kernel.follow_notebook()
-        mine, refused = kernel.label(), list[str]()
-        workspaces = listed_workspaces((yield from self._request({"op": "list", "brief": True})))
-        while True:
-            name = ownership.name_to_open(workspaces, mine, refused)
-            held, _ = yield from self._ask_for(name)
-            if held.name == name or not held.arrays or held.label is None or ownership.belongs_to(held, mine):
-                break
-            # The name was in use after all, and the keeper gave `name#2`, in which another notebook's work waits.
-            yield from self._request({"op": "close"})
-            refused.append(name)
-        kernel.remember(ownership.read_label(held.label))
-        if self._offered is None:
-            notices = dict(ownership.notices(workspaces, mine, held.name))
-            self._offered = set(notices)
-            for notice in notices.values():
-                self._host.say_once(notice)
-        return held
+    @property
+    def _exit_note(self) -> int | None:
+        return None if self.choice.kernel is None else self.choice.kernel.exit_note
 
     def _open(self) -> Exchange[None]:
-        self._linger, kernel = self._settings.linger, self.kernel
-        held = yield from self._open_by_label(kernel) if kernel and self.label() else self._open_by_name()
-        if kernel is not None and kernel.exit_note is not None and "exit_note" in self._client.features:
-            yield from self._client.send({"op": "exit_note"}, os.dup(kernel.exit_note))
+        self._linger = self._settings.linger
+        held = yield from self.choice.open(self._linger)
+        if self._exit_note is not None and "exit_note" in self._client.features:
+            yield from self._client.send({"op": "exit_note"}, os.dup(self._exit_note))
         attachments = {}
-        for block_id in [block_id for block_id, facts in held.blocks.items() if facts.get("attachment")]:
+        for block_id in held.attachment_ids():
             if (descriptor := (yield from self._request({"op": "fetch", "id": block_id})).descriptor) is not None:
                 attachments[block_id] = system.read_and_close(descriptor)
         self.name = held.name
         self._copy.admit(held, attachments, self._heap, self._left_behind, self._host.say_once)
         self._left_behind -= {entry.id for entry in self._ledger.current.values()}
-        self._found_label, self._labelling = held.label, {"label": held.label, "name": None}
-        is_offered = bool(held.arrays) and held.name == self._settings.name and held.name in (self._offered or ())
-        self._was_taken = is_offered or (kernel is not None and ownership.was_taken_by(held, kernel.label()))
+        self._labelling = {"label": held.label, "name": None}
         self.check_clocks()
         for block in list(self._heap.blocks.values()):
             # With its own descriptor, this process can hand even a waiting array to a new keeper.
@@ -313,24 +241,14 @@ class KeeperLink:
             self.sync()
 
     def _commit(self) -> Exchange[None]:
-        copy, moves, labelling = self._copy, {}, self._wanted_labelling()
-        is_relabelled = labelling["label"] != self._labelling["label"]
-        if is_relabelled and self.lacks("label"):
+        copy, labelling = self._copy, self.choice.labelling()
+        if self.lacks("label") and labelling["label"] != self._labelling["label"]:
             copy.dirty.update(dict.fromkeys(self._ledger.current))
         batch = copy.next_batch()
         if labelling["label"] and self.lacks("label"):  # That keeper hands back whatever a record carries.
             for record in batch.put:
                 record["label"] = labelling["label"]
-        for block in batch.blocks.values():
-            with contextlib.suppress(OSError):  # The keeper then refuses the entries on it.
-                if block.users and (block.address or block.descriptor is not None):
-                    descriptor, moves[block.id] = self._host.export(block), block.moves
-                    copy.note_offered(block.id)
-                    yield from self._client.send({"op": "block", "block": descriptions.block_facts(block)}, descriptor)
-        for attachment in batch.attachments:
-            with contextlib.suppress(OSError):
-                descriptor = memfd_holding(attachment.contents)
-                yield from self._client.send({"op": "block", "block": attachment.facts()}, descriptor)
+        moves = yield from self._send_blocks(batch)
         self._linger = self._settings.linger or self._linger
         commit = {"op": "commit", "put": batch.put, "drop": batch.drop, "linger": self._linger}
         if self._dump_terms != (terms := (self._settings.dump_dir, self._settings.dump_days)):
@@ -349,6 +267,21 @@ class KeeperLink:
         stale = [b for b in batch.blocks.values() if b.users and copy.sent.get(b.id, b.moves) != b.moves]
         self._note_refused([*batch.unsendable, *refused, *self._ledger.entries_on(set(stale) - copy.moved)])
 
+    def _send_blocks(self, batch: Batch) -> Exchange[dict[str, int]]:
+        """Returns which move of each block was sent, as one may be parked before the keeper answers."""
+        moves = {}
+        for block in batch.blocks.values():
+            with contextlib.suppress(OSError):  # The keeper then refuses the entries on it.
+                if block.users and (block.address or block.descriptor is not None):
+                    descriptor, moves[block.id] = self._host.export(block), block.moves
+                    self._copy.note_offered(block.id)
+                    yield from self._client.send({"op": "block", "block": descriptions.block_facts(block)}, descriptor)
+        for attachment in batch.attachments:
+            with contextlib.suppress(OSError):
+                descriptor = memfd_holding(attachment.contents)
+                yield from self._client.send({"op": "block", "block": attachment.facts()}, descriptor)
+        return moves
+
     def _note_refused(self, entries: list[Entry]) -> None:
         if entries := [entry for entry in entries if not entry.attached]:
             self._set_risk(entries, _NO_DESCRIPTORS)
@@ -360,10 +293,6 @@ class KeeperLink:
                 entry.at_risk = risk
                 self._ledger.touch(entry)
 
-    def follow_notebook(self) -> None:
-        if self.kernel is not None:
-            self.kernel.follow_notebook()
-
     def tick(self) -> None:
         """Notice a dead or mended keeper, a `gpuws free` in a terminal, and rescued entries whose time is up."""
         if self.name is not None and self._exchange is None:
@@ -374,23 +303,23 @@ class KeeperLink:
                 self.sync()
         elif self.problem is not None:
             self.sync()
-        self.follow_notebook()
-        if self.name is not None and self._labelling != self._wanted_labelling():
+        self.choice.follow_notebook()
+        if self.name is not None and self._labelling != self.choice.labelling():
             self.sync()
-        if self.kernel is not None and self.kernel.exit_note is not None:
+        if self._exit_note is not None:
             with contextlib.suppress(OSError):  # A child that was ended just as it was forked may have written to it.
-                os.ftruncate(self.kernel.exit_note, 0)
+                os.ftruncate(self._exit_note, 0)
         self.lending.hear(self._client.events)
         keys = {key for event in self._client.events for key in event.get("free", ())}
         self._client.events.clear()
-        self._copy.given_up += keys & self._copy.unreadable
-        doomed = list(map(self._copy.name_of, keys - self._copy.unreadable))
-        self._copy.unreadable -= keys
-        if self._next_expiry is not None and self._next_expiry <= (now := time.time()):
-            clocks = {e.name: e.expires for e in self._ledger.current.values() if e.expires is not None}
-            doomed += [name for name, expires in clocks.items() if expires <= now]
-            self._next_expiry = min((expires for expires in clocks.values() if expires > now), default=None)
-        self._free_waiting(doomed)
+        self._free_waiting([*self._copy.give_up(keys), *self._expired_names()])
+
+    def _expired_names(self) -> list[str]:
+        if self._next_expiry is None or self._next_expiry > (now := time.time()):
+            return []
+        clocks = {e.name: e.expires for e in self._ledger.current.values() if e.expires is not None}
+        self._next_expiry = min((expires for expires in clocks.values() if expires > now), default=None)
+        return [name for name, expires in clocks.items() if expires <= now]
 
     def _free_waiting(self, names: list[str]) -> None:
         for name in names:
@@ -399,7 +328,7 @@ class KeeperLink:
 
     def _leave(self, names: list[str]) -> Exchange[None]:
         yield from self._exchange or ()
-        while self._copy.is_behind() or (self._has_ended and self._labelling != self._wanted_labelling()):
+        while self._copy.is_behind() or (self._has_ended and self._labelling != self.choice.labelling()):
             yield from self._commit()
         keys = list(filter(None, map(self._copy.key_of, names)))
         for start in range(0, len(keys), BATCH_NAMES):
@@ -430,7 +359,7 @@ class KeeperLink:
 
     def end(self, deliberate: bool) -> None:
         self._has_ended = True
-        self.follow_notebook()
+        self.choice.follow_notebook()
         self._hang_up([], deliberate)
 
     def leave_to_parent(self) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._errors import Error, suggestion
 from .._keeper.client import HeldWorkspace
-from .._keeper.protocol import Message
+from .._keeper.protocol import Message, title_of
 from .._units import format_list, format_size
 from .notebook_file import NotebookFile
 
@@ -123,16 +123,11 @@ def notices(workspaces: list[HeldWorkspace], mine: Label, granted: str) -> Itera
             if is_mine:
                 yield name, f"another process has the workspace {name} open, so this one is {granted}."
         elif workspace.arrays:
-            names = format_list([str(array.get("title", array["name"])) for array in workspace.arrays])
+            names = format_list([title_of(array) for array in workspace.arrays])
             size = format_size(sum(array["nbytes"] for array in workspace.arrays))
             whose = "another kernel of this notebook left it" if is_mine else "it may or may not be this notebook's"
-            yield (
-                name,
-                (
-                    f"{names}: {size} is waiting in another workspace, and {whose}. "
-                    f"This takes it: %config GPUWorkspace.name = {name!r}"
-                ),
-            )
+            remedy = f"This takes it: %config GPUWorkspace.name = {name!r}"
+            yield name, f"{names}: {size} is waiting in another workspace, and {whose}. {remedy}"
 
 
 def find_workspace(workspaces: list[HeldWorkspace], name_or_path: str) -> HeldWorkspace:
