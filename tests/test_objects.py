@@ -439,6 +439,13 @@ def test_a_stored_closure_sees_the_live_globals(nb):
     assert nb.value("rules['apply'](1)") == 3
 
 
+def test_a_change_to_a_variable_that_a_function_kept_from_its_declaration_is_work(sh):
+    build = "%%gpu build --keep log\nseen = []\nlog = [lambda item: seen.append(item)]"
+    assert "modified" not in sh.run(build, build)
+    assert "modified" in sh.run("log[0](1)", build)
+    assert "was not rebuilt" in sh.refusal(build + " * 2")
+
+
 def test_what_a_function_from_a_declaration_reads_is_an_input_of_its_caller(sh):
     build = "%%gpu build rules\nrow = {}\nrules = [lambda: xp.full(2, table[row] * scale)]"
     declaration = "%gpu y = rules[0]()"

@@ -126,16 +126,16 @@ def reduce_function(function: FunctionType, traversal: Traversal) -> Reduction:
     return _function, arguments, (attributes, vars(function), private), None, None, _set_function_state
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _private_globals(function: FunctionType, notebook: dict[str, Any]) -> dict[str, Any]:
     """A declaration's own variables that the function needs, or those of a script that the notebook lacks."""
-    scope, names = function.__globals__, list(_names_in(function.__code__))
+    scope, names = function.__globals__, list(names_in(function.__code__))
     lacking = {name: scope[name] for name in names if name not in notebook and dict.__contains__(scope, name)}
     return lacking | own_variables(scope, names)
 

@@ -32,6 +32,7 @@ from .adapters import arrays, modules
 from .essences import Comparer, by_reduction, essence_for
 from .reducer import SCALARS
 from .regions import SMALL_BYTES, Elements, place_of
+from .scope import own_variables
 from .set_order import SetOrder
 from .slots import own_attributes
 from .steps import Unstorable, has_default_reduction
@@ -357,4 +358,7 @@ def _stored_parts(definition: Any) -> list[object]:
     """What a skeleton holds of a function that it cannot find by name."""
     if type(definition) is not FunctionType or code.current_version(definition) is not None:
         return []
-    return [definition.__code__, definition.__defaults__, definition.__kwdefaults__, code.captured_by(definition)]
+    own = own_variables(definition.__globals__, code.names_in(definition.__code__)).values()
+    # A declaration's `xp` stops being its own when the notebook imports that too, which is no change.
+    captured = code.captured_by(definition) + [value for value in own if type(value) is not ModuleType]
+    return [definition.__code__, definition.__defaults__, definition.__kwdefaults__, captured]
