@@ -153,6 +153,12 @@ def test_a_label_keeps_the_copy_before_it(sh):
     assert "freed checkpoint latest~1, checkpoint only y" in sh.run("%gpu free --all")
 
 
+def test_a_labels_only_copy_is_not_written_over(sh):
+    sh.run("%gpu --keep x = xp.ones(9)", "%gpu checkpoint", "x += 1", "%gpu checkpoint")
+    sh.run("%gpu free --checkpoint latest", "x += 1", "%gpu checkpoint", "%gpu rollback --label latest~1")
+    assert sh.value(f"{LABELS}, float(x[0])") == (["latest~1", "latest"], 1)
+
+
 def test_a_rebuilt_or_freed_entry_comes_back_protected(trained):
     trained.run(
         "%gpu --keep x = xp.zeros(3)", "%gpu --keep clean = xp.ones(3)", "x += 1; before = total(*model.parameters())"

@@ -166,7 +166,8 @@ class Checkpoints:
     def _reused_memory(self, label: str, sources: list[Span]) -> tuple[list[Memory], Entry | None]:
         """Drop the label's older copy, and return its memory if that fits. Making host memory takes seconds."""
         store = self._store
-        if (older := self.find(label + EARLIER)) is None:
+        older = self.find(label + EARLIER)
+        if older is None or self.find(label) is None:  # With the newer one freed, the older is the last good copy.
             return [], None
         spans = [member.span for member in older.members]
         fits = [(s.nbytes, s.block.card) for s in spans] == [(s.nbytes, s.block.card) for s in sources]
