@@ -296,6 +296,14 @@ def test_an_interrupted_dump_or_restore_leaves_nothing(k, tmp_path):
     eventually(lambda: k.value(STATE) == ([], 0))
 
 
+def test_the_next_dump_removes_a_file_that_a_killed_one_had_not_yet_renamed(lab):
+    dump = "import gpuws, os; ws = gpuws.workspace(); x = ws.declare('x', lambda: [1]); {}; ws.dump('saved')"
+    lab.python("-c", dump.format("os.replace = lambda *paths: os.kill(os.getpid(), 9)"))
+    (left,) = os.listdir(lab.directory / "saved")
+    lab.script(dump.format("pass"))
+    assert left not in os.listdir(lab.directory / "saved")
+
+
 CROSSING = """
 %gpu --keep model = mlp()
 %gpu --keep x = xp.arange(5000.0)

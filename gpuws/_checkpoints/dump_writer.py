@@ -10,6 +10,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
+from typing import IO
 
 import numpy as np
 
@@ -149,13 +150,17 @@ class DumpWriter:
                 "buffers": self._buffers,
                 "files": self._files,
             }
-            with replacing(path, _PRIVATE) as file:
+            with self._new_file(manifest.MANIFEST) as file:
                 file.write(manifest.seal(contents))
         except BaseException:
             # Ctrl-C may land just after the manifest was replaced, and the new files are then the dump.
             if (os.stat(path).st_ino if os.path.exists(path) else None) == earlier:
                 remove_files(self._directory, keep=set(os.listdir(self._directory)) - self._files.keys())
             raise
+
+    def _new_file(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Its temporary name is one that the next dump removes, in case this process is killed."""
+        return replacing(os.path.join(self._directory, name), _PRIVATE, f"partial.gpuws-{self._generation}.tmp")
 
     def _checkpoint(self, checkpoint: Checkpoint) -> Message:
         entries = [self._entry(entry, f"checkpoint-{checkpoint.label}-{entry.name}") for entry in checkpoint.entries]
@@ -177,7 +182,7 @@ class DumpWriter:
         if skeleton is not None:
             data = descriptions.skeleton_of(entry)
             self._files[skeleton] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-            with replacing(os.path.join(self._directory, skeleton), _PRIVATE) as file:
+            with self._new_file(skeleton) as file:
                 file.write(data)
         return descriptions.saved_facts(saved_copy(entry, self._stand_ins)) | {"skeleton": skeleton}
 
@@ -185,7 +190,7 @@ class DumpWriter:
         header, order = safetensors_file.header_for({name: layout for name, (_, layout) in tensors.items()})
         size = len(header) + sum(span.nbytes for span, _ in tensors.values())
         self._files[filename] = {"size": size, "header": hashlib.sha256(header).hexdigest()}
-        with replacing(os.path.join(self._directory, filename), _PRIVATE) as file, fast_writes(file, size) as sink:
+        with self._new_file(filename) as file, fast_writes(file, size) as sink:
             sink.write(header)
             checksums = {name: self._write_span(sink, tensors[name][0]) for name in order}
         for name, (span, _) in tensors.items():

@@ -22,7 +22,7 @@ LARGEST_MANIFEST = 32 * MiB
 CHUNK_BYTES = 256 * KiB
 
 _FORMAT = "gpuws dump"
-_OWN_FILE = re.compile(r"[\w.~-]+\.gpuws-[0-9a-f]{8}\.(safetensors|skeleton)", re.ASCII)
+_OWN_FILE = re.compile(r"[\w.~-]+\.gpuws-[0-9a-f]{8}\.(safetensors|skeleton|tmp)", re.ASCII)
 
 
 class Manifest(NamedTuple):

@@ -69,14 +69,15 @@ def _unnamed_file(directory: str) -> IO[bytes] | None:
 
 
 @contextlib.contextmanager
-def replacing(path: str, mode: int | None = None) -> Iterator[IO[bytes]]:
+def replacing(path: str, mode: int | None = None, temporary_name: str | None = None) -> Iterator[IO[bytes]]:
     """A file that appears at `path` only once it is whole and synced. `mode` is for one that is not there yet."""
     directory = os.path.dirname(path)
     with contextlib.suppress(FileNotFoundError):
         mode = os.stat(path).st_mode
         if not stat.S_ISREG(mode) or not os.access(path, os.W_OK):
             raise OSError(errno.EACCES, "it exists, and is not a writable file")
-    temporary, unnamed = os.path.join(directory, f".gpuws-{os.urandom(6).hex()}.tmp"), _unnamed_file(directory)
+    temporary = os.path.join(directory, temporary_name or f".gpuws-{os.urandom(6).hex()}.tmp")
+    unnamed = _unnamed_file(directory)
     try:
         with unnamed or open(temporary, "xb") as file:
             if mode is not None:

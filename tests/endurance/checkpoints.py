@@ -55,7 +55,7 @@ def work(chance, report):
         elif action < 0.75:
             report({"begin": {"dump": step}})
             ws.dump(folder)
-            assert len(os.listdir(folder)) == 4  # The files of killed dumps have gone.
+            assert len(os.listdir(folder)) == 4, os.listdir(folder)  # The files of killed dumps have gone.
         else:
             report({"begin": {}})
             values, step = roll_back(ws)
