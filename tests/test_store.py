@@ -138,7 +138,7 @@ def test_listing_and_sweeping_are_safe_while_other_threads_declare_and_free(sh):
     """
     sh.run(churn)
     try:
-        for _ in range(repeats(3, 30)):
+        for _ in range(repeats(10, 60)):
             sh.run("%gpu x = {'a': [1], 'b': [2]}", "x", "%gpu ls", "del x")
     finally:
         sh.run("is_over.set(); sys.setswitchinterval(interval)\nfor thread in threads: thread.join()")

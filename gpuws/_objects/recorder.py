@@ -90,7 +90,7 @@ class Recorder:
     def after_cell(self) -> bool:
         """Say whether any object was due to be recorded."""
         self._names, self._reach = set(), None
-        has_objects = any(entry.object for entry in self._due)
+        has_objects = any(entry.object for entry in list(self._due))  # Other threads may add to it.
         self.catch_up(first_recordings_too=has_objects)
         return has_objects
 
