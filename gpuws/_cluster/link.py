@@ -16,6 +16,7 @@ from .scheduler_plugin import Router
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
+_CLIENT_HAS_CLOSED = "The Dask client has closed. Make a new one, and run the declaration again."
 
 
 class Claim(NamedTuple):
@@ -49,7 +50,7 @@ class Link:
 
     def _start(self, talk: Callable[[Any], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
         if (client := self.client) is None:
-            raise Error("The Dask client has closed. Make a new one, and run the declaration again.")
+            raise Error(_CLIENT_HAS_CLOSED)
         return asyncio.run_coroutine_threadsafe(talk(client), client.loop.asyncio_loop)
 
     def wait(self, future: concurrent.futures.Future[T], seconds: float = float("inf")) -> T:
@@ -59,7 +60,7 @@ class Link:
             if time.monotonic() > deadline:
                 raise TimeoutError
             if self.client is None:
-                raise Error("The Dask client has closed. Make a new one, and run the declaration again.")
+                raise Error(_CLIENT_HAS_CLOSED)
         return future.result()
 
     def send(self, claim: Claim) -> concurrent.futures.Future[None]:

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask
@@ -51,11 +51,13 @@ class Router(SchedulerPlugin):
         for chore in self._chores:
             chore.cancel()
 
-    def _in_background(self, work: Any) -> None:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._chores.add(chore := asyncio.ensure_future(work))
         chore.add_done_callback(self._chores.discard)
+        return chore
 
     async def _answer(self, action: str, **details: Any) -> Any:
+        """The scheduler's `gpuws` handler. Workers and notebooks reach each `_on_ACTION` method through it."""
         return await getattr(self, f"_on_{action}")(**details)
 
     # Routing tasks.
@@ -237,9 +239,7 @@ class Router(SchedulerPlugin):
 
         if marks and self._workers:
             self._reroute()
-            self._chores.update(calls := [asyncio.ensure_future(tell(address)) for address in self._workers])
-            for call in calls:
-                call.add_done_callback(self._chores.discard)
+            calls = [self._in_background(tell(address)) for address in self._workers]
             await asyncio.wait(calls, timeout=_ANSWER_SECONDS)
 
     async def _watch_clocks(self) -> None:

@@ -26,9 +26,7 @@ class Shelf:
         with self._lock:
             for name in ws:
                 if (chunk := names.chunk_called(name)) is not None:
-                    with contextlib.suppress(
-                        Error
-                    ):  # It is on a card that this worker cannot see, and goes on waiting.
+                    with contextlib.suppress(Error):  # One on a card that this worker cannot see goes on waiting.
                         array = ws[name]
                         self._chunks.setdefault(chunk[0], {})[chunk[1]] = array
             return [(id_, n, self.facts(id_, n)) for id_, chunks in self._chunks.items() for n in chunks]

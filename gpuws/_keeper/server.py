@@ -167,7 +167,7 @@ class Keeper:
                 raise ProtocolError(f"{operation} is out of order")
             if operation == "exit_note":
                 client.exit_note, descriptor = descriptor, client.exit_note
-            elif operation != "block":
+            elif operation != "block":  # Each of the others has a method of its name.
                 getattr(self, f"_{operation}")(client, request)
             elif descriptor is not None and descriptor < self._descriptor_limit:
                 client.staged.append(HeldBlock(request["block"], descriptor))

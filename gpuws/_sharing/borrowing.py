@@ -100,6 +100,7 @@ class Borrowing:
     def begin(self, reader: str | None, name_here: str) -> None:
         """Once this returns, the owner will put nothing else in the entry's memory."""
         spans = spans_of([self.entry])
+        blocks = list(dict.fromkeys(span.block for span in spans))
         loan = {
             "version": lending.LOAN_VERSION,
             "reader": reader,
@@ -108,7 +109,7 @@ class Borrowing:
             "checkpoint": self._wanted.checkpoint,
             "as": name_here,
             "nbytes": sum(span.nbytes for span in spans),
-            "blocks": [descriptions.block_facts(block) for block in dict.fromkeys(span.block for span in spans)],
+            "blocks": list(map(descriptions.block_facts, blocks)),
         }
         self._request = {"op": "borrow", "workspace": self._held.name, "name": self._record["name"], "loan": loan}
         with self._talking():
@@ -117,7 +118,7 @@ class Borrowing:
             if self.change is not None and not (self._wanted.checkpoint and self.facts.is_still_owned):
                 raise Overtaken
         # Mapping takes far longer than fetching, and a training loop drops a checkpoint two steps later.
-        for block in list(dict.fromkeys(span.block for span in spans))[:_MOST_EARLY_DESCRIPTORS]:
+        for block in blocks[:_MOST_EARLY_DESCRIPTORS]:
             self._descriptors[block.id] = descriptor = self.descriptor(block.id)
             if not system.can_spare(descriptor):
                 break
@@ -164,8 +165,7 @@ class Borrowing:
         if label is not None and lookup.label_of(record) != label:
             return f"{owner} has taken the checkpoint {label} again"
         # The id of an attachment is a digest of it, so a model that is merely in use is not read again.
-        is_attached = foreign_entries.attachment_ids([record], held.blocks)
-        field = "blocks" if is_attached else "description"
+        field = "blocks" if held.attachment_ids() else "description"
         if label is None and record[field] != self._record[field]:
             now = yield from self._read(held, record)
             self._record = record
