@@ -130,7 +130,7 @@ def save_buffers(path: str, entry: Entry, compress: bool) -> int:
     if entry.state == "live":
         runtime.recorder.record(entry, math.inf)
     arrays: dict[Key, Array] = {}
-    for member, memory in zip(entry.members, runtime.store.arrays_of(entry) or (), strict=True):
+    for member, memory in zip(entry.members, runtime.store.values.arrays_of(entry) or (), strict=True):
         assert member.buffer is not None
         dtype = as_dtype(member.buffer.dtype)
         if is_float8(dtype) and not isinstance(memory, np.ndarray):  # CuPy has no such dtype.

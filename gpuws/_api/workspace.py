@@ -185,7 +185,7 @@ class GPUWorkspace(WorkspaceSettings):
             entries = [entry for entry in store.current() if entry.is_waiting and entry.name not in (namespace or ())]
         with store.transaction():
             for entry in entries:  # One that is out of reach refuses them all.
-                store.map(entry)
+                store.values.map(entry)
         for entry in list(entries):
             try:
                 self._runtime.contents.put_together(entry)

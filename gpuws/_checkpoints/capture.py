@@ -87,7 +87,7 @@ class Capturer:
                 saved = self._of_value(entry, entry.object.value(), captured.holders, outside)
             else:
                 with self._store.transaction():
-                    self._store.map(entry)
+                    self._store.values.map(entry)
                     saved = saved_copy(entry)
                     captured.holders.append([member.span.owner() for member in saved.members])
             captured.entries.append(saved)

@@ -4,47 +4,37 @@ A label has at most two: the newest, and the one before it as `LABEL~1`. A new c
 which has left the keeper by then, so that a crash at any moment leaves the newer one whole.
 """
 
-import contextlib
 import threading
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._errors import Error, UnknownName, out_of_memory, suggestion
+from .._errors import Error, UnknownName, suggestion
 from .._inputs.generators import global_state
-from .._memory import floats, system
-from .._memory.backend import RAM_CARD, Owner
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
-from .._objects.intake import batches
+from .._objects.intake import Memory
 from .._process import renew_at_fork
-from .._store.entry import Checkpoint, Entry, Member, spans_of
+from .._store.entry import Checkpoint, Entry, spans_of
 from .._store.settings import WorkspaceSettings
 from .._store.store import Store
 from .._store.surroundings import Surroundings
-from .._units import as_word, format_list, format_size
+from .._units import as_word, format_list
 from .capture import Capturer
+from .non_finite import non_finite_in
 from .put_back import PutBack, Returned
+from .room import Room
 from .saved import copy_spans, saved_copy, with_sharers_among
 
 DEFAULT_LABEL = "latest"
 EARLIER = "~1"
 
 _LONGEST_LABEL = 100
-_SHARE_LEFT_FREE = 0.1  # Of the device. PyTorch cannot make room for itself, so a copy must not take the last.
-
-Memory = tuple[Span, Owner]
 
 
 class Taken(NamedTuple):
     entry: Entry  # The label's checkpoint now.
     refusal: str | None = None  # Why that is still the earlier one.
-
-
-class _Place(NamedTuple):
-    name: str
-    room: int
-    park_dir: str | None  # Set if a copy there counts as parked.
 
 
 def checkpoint_in(entry: Entry) -> Checkpoint:
@@ -59,15 +49,6 @@ def checked_label(label: object) -> str:
     return label
 
 
-def _title_of(entry: Entry, member: Member) -> str:
-    if member.key is None or member.key == entry.name:
-        return entry.name
-    is_attribute = entry.object is not None and not str(member.key).startswith("[")
-    return (
-        f"{entry.name}.{member.key}" if is_attribute else f"{entry.name}{member.key if entry.object else [member.key]}"
-    )
-
-
 class Checkpoints:
     def __init__(
         self,
@@ -78,6 +59,7 @@ class Checkpoints:
         capturer: Capturer,
         put_back: PutBack,
     ) -> None:
+        self.room = Room(settings, store.blocks, backend)
         self._settings = settings
         self._store = store
         self._backend = backend
@@ -110,7 +92,7 @@ class Checkpoints:
                     f"%gpu restore {' '.join(map(as_word, torn[:5]))} accepts it as it is."
                 )
             captured = self._capturer.capture(entries)
-            non_finite, newest = self._non_finite(captured.entries), self.find(label)
+            non_finite, newest = non_finite_in(captured.entries, self._backend()), self.find(label)
             known = {} if newest is None else checkpoint_in(newest).non_finite
             if newest and (spoilt := [title for title, worst in non_finite.items() if worst > known.get(title, 0)]):
                 return Taken(
@@ -120,15 +102,14 @@ class Checkpoints:
                 )
             sources = spans_of(captured.entries)
             memories, earlier = self._reused_memory(label, sources)
-            memories = memories or self.new_memory([(span.nbytes, span.block.card) for span in sources])
+            memories = memories or self.room.allocate([(span.nbytes, span.block.card) for span in sources])
             targets = {source: span for source, (span, _) in zip(sources, memories, strict=True)}
             copy_spans(self._backend(), ((target, source) for source, target in targets.items()))
             self._backend().require_no_fatal_error()
             saved = [saved_copy(entry, targets) for entry in captured.entries]
             cell, random_state = self._surroundings.frontend.cell, global_state.capture()
-            return Taken(
-                self.add(Checkpoint(label, time.time(), cell, saved, random_state, non_finite), memories, earlier)
-            )
+            checkpoint = Checkpoint(label, time.time(), cell, saved, random_state, non_finite)
+            return Taken(self.add(checkpoint, memories, earlier))
 
     def add(self, checkpoint: Checkpoint, memories: list[Memory], earlier: Entry | None = None) -> Entry:
         with self._store.transaction():
@@ -144,25 +125,6 @@ class Checkpoints:
             )
         return entry
 
-    def _non_finite(self, entries: list[Entry]) -> dict[str, int]:
-        groups: dict[tuple[str, int], dict[floats.Floats, tuple[Entry, Member]]] = {}
-        for entry in entries:
-            for member in entry.members:
-                if format := floats.FORMATS.get(member.buffer.dtype if member.buffer else member.layout.dtype.name):
-                    block, memory = (
-                        member.span.block,
-                        (member.span.address + member.start, member.layout.nbytes, format),
-                    )
-                    group = groups.setdefault((block.card, block.device or 0), {})
-                    group.setdefault(floats.Floats(*memory), (entry, member))
-        found = {}
-        for (card, device), group in groups.items():
-            largest = self._backend().serving(card).largest_bits(device, list(group))
-            for (memory, user), bits in zip(group.items(), largest, strict=True):
-                if worst := floats.worst_of(bits, memory.format):
-                    found[_title_of(*user)] = worst
-        return found
-
     def _reused_memory(self, label: str, sources: list[Span]) -> tuple[list[Memory], Entry | None]:
         """Drop the label's older copy, and return its memory if that fits. Making host memory takes seconds."""
         store = self._store
@@ -173,7 +135,7 @@ class Checkpoints:
         fits = [(s.nbytes, s.block.card) for s in spans] == [(s.nbytes, s.block.card) for s in sources]
         with store.transaction():
             if fits:
-                store.map(older)
+                store.values.map(older)
             memories = [(span, owner) for span in spans if fits and (owner := span.owner()) is not None]
             store.retire(older, "replaced")
             store.keeper.sync()
@@ -183,49 +145,13 @@ class Checkpoints:
         store.settle()
         return [], None
 
-    def new_memory(self, wanted: list[tuple[int, str]]) -> list[Memory]:
-        """A span for each size and card: on that card while there is room, and otherwise parked."""
-        found: dict[int, Memory] = {}
-        for card in dict.fromkeys(card for _, card in wanted):
-            positions = [position for position, (_, other) in enumerate(wanted) if other == card]
-            found.update(zip(positions, self._on_card([wanted[p][0] for p in positions], card), strict=True))
-        return [found[position] for position in range(len(wanted))]
-
-    def _on_card(self, sizes: list[int], card: str) -> list[Memory]:
-        blocks = self._store.blocks
-
-        def allocate(park_dir: str | None) -> list[Memory]:
-            return [each for part in batches(sizes) for each in blocks.allocate_apart(sizes[part], card, park_dir)]
-
-        needed = sum(blocks.size_for(sum(sizes[part])) for part in batches(sizes))
-        places = self._places(card, needed)
-        for place in places:
-            if needed <= place.room:
-                with contextlib.suppress(MemoryError):  # Another process took the room first.
-                    return allocate(place.park_dir)
-        spare = " and ".join(f"{place.name} has {format_size(place.room)}" for place in places)
-        raise out_of_memory(
-            f"The checkpoint needs {format_size(needed)}, and {spare} to spare. The last one is whole. "
-            "Free something, drop another with %gpu free --checkpoint LABEL, or write to disk with %gpu dump."
-        )
-
-    def _places(self, card: str, needed: int) -> list[_Place]:
-        if card == RAM_CARD:
-            return [_Place("host RAM", system.available_ram(), None)]
-        backend, park_dir = self._backend(), self._settings.park_dir
-        state = backend.state(backend.cards.index(card))
-        free = (state.free_bytes or 0) - int(_SHARE_LEFT_FREE * (state.total_bytes or 0))
-        on_device = _Place("the device", max(min(free, needed - self._store.blocks.excess(needed)), 0), None)
-        room, name = backend.parking_room(park_dir)
-        return [on_device, _Place(name, room, park_dir)] if backend.shareable else [on_device]
-
     def roll_back(self, names: Sequence[object], label: object) -> tuple[Checkpoint, list[Returned]]:
         with self._turn:
             entry = self._newest_with(names) if label is None else self.require(label)
             checkpoint = checkpoint_in(entry)
             chosen = choose_saved(checkpoint.entries, names, f"The checkpoint {checkpoint.label}")
             with self._store.transaction():
-                self._store.map(entry)
+                self._store.values.map(entry)
                 holders = [member.held for member in entry.members]  # In case another thread drops it.
             returned = self._put_back.put_back(chosen, may_take_memory=False)
             global_state.restore(checkpoint.random_state)
@@ -236,10 +162,11 @@ class Checkpoints:
         self._store.refresh()
         if not (entries := self._store.checkpoints()):
             raise Error("There is no checkpoint to go back to. %gpu checkpoint takes one.")
-        having = (
-            e for e in reversed(entries) if all(any(s.name == n for s in checkpoint_in(e).entries) for n in names)
-        )
-        return next(having, entries[-1])
+        for entry in reversed(entries):
+            saved_names = [saved.name for saved in checkpoint_in(entry).entries]
+            if all(name in saved_names for name in names):
+                return entry
+        return entries[-1]
 
     def drop(self, entries: Iterable[Entry]) -> None:
         with self._turn, self._store.transaction():

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,10 @@ def _are_texts(*values: object) -> bool:
     return all(type(value) is str for value in values)
 
 
+def _are_distinct(values: Sequence[object]) -> bool:
+    return len(set(values)) == len(values)
+
+
 def _check_signature(signature: Signature) -> None:
     stamps = (text for table in (signature.files, signature.watched or {}) for item in table.items() for text in item)
     _require(_are_texts(signature.text, signature.process, *stamps), "a declaration")
@@ -83,7 +87,7 @@ def _check_entry(entry: Entry) -> None:
         _require(type(member.start) is int and member.span.offset == 0, "a place")
         _require(member.span.nbytes == member.span.block.size and bool(member.buffer) == bool(entry.object), "a buffer")
         _require(entry.object or member.layout.nbytes == member.span.nbytes, "an array's size")
-    is_dict = all(type(key) in (str, int) for key in keys) and len(set(keys)) == len(keys)
+    is_dict = all(type(key) in (str, int) for key in keys) and _are_distinct(keys)
     _require(entry.object or keys == [None] or is_dict, "a key")
 
 
@@ -113,10 +117,9 @@ class Dump:
         for entry, facts in zip(entries, listed, strict=True):
             _check_entry(entry)
             self._carry_over(entry)
-            self._skeletons |= {entry: facts["skeleton"]} if entry.object else {}
-        _require(
-            len({e.name for e in entries}) == len(entries) and len(set(arrays)) == len(arrays), "the list of entries"
-        )
+            if entry.object:
+                self._skeletons[entry] = facts["skeleton"]
+        _require(_are_distinct([entry.name for entry in entries]) and _are_distinct(arrays), "the list of entries")
         return entries
 
     def _carry_over(self, entry: Entry) -> None:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._errors import Error
-from .._memory.backend import Owner
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._objects.contents import Contents
-from .._objects.intake import Intake
+from .._objects.intake import Intake, Memory
 from .._store.entry import Checkpoint, Entry, spans_of
 from .._store.store import Store
 from .._store.surroundings import Surroundings
@@ -77,7 +76,7 @@ class Dumps:
     def _holds_work(self, entry: Entry) -> bool:
         if entry.object and not entry.is_waiting:
             return self._contents.is_modified(entry)
-        self._store.map(entry)
+        self._store.values.map(entry)
         return entry.altered_dict() is not None or may_hold_work(entry, self._backend())
 
     def _would_destroy_work(self, name: str) -> bool:
@@ -120,9 +119,9 @@ class Dumps:
         arrays, device = set(spans_of(entry for entry in entries if not entry.object)), self._backend().current_device()
         return {span: device if span in arrays or dump.is_on_gpu(span) else None for span in spans_of(entries)}
 
-    def _memory_for_entries(self, dump: Dump, entries: list[Entry]) -> dict[Span, tuple[Span, Owner]]:
+    def _memory_for_entries(self, dump: Dump, entries: list[Entry]) -> dict[Span, Memory]:
         """Each entry gets blocks of its own, so that it can be freed and parked alone."""
-        devices, memories = self._devices(dump, entries), dict[Span, tuple[Span, Owner]]()
+        devices, memories = self._devices(dump, entries), dict[Span, Memory]()
         for entry in entries:
             new = [span for span in spans_of([entry]) if span not in memories]
             for device in {devices[span] for span in new}:
@@ -131,7 +130,7 @@ class Dumps:
                 memories.update(zip(group, allocated, strict=True))
         return memories
 
-    def _memory_for_checkpoint(self, dump: Dump, checkpoint: Checkpoint) -> dict[Span, tuple[Span, Owner]]:
+    def _memory_for_checkpoint(self, dump: Dump, checkpoint: Checkpoint) -> dict[Span, Memory]:
         devices = self._devices(dump, checkpoint.entries)
         wanted = [(span.nbytes, card_for(self._backend(), device)) for span, device in devices.items()]
-        return dict(zip(devices, self._checkpoints.new_memory(wanted), strict=True))
+        return dict(zip(devices, self._checkpoints.room.allocate(wanted), strict=True))

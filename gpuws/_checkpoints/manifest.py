@@ -26,7 +26,6 @@ _OWN_FILE = re.compile(r"[\w.~-]+\.gpuws-[0-9a-f]{8}\.(safetensors|skeleton|tmp)
 
 
 class Manifest(NamedTuple):
-    directory: str
     contents: Message
     is_own: bool  # Signed with this user's key.
 
@@ -125,7 +124,7 @@ def read(directory: str) -> Manifest:
         message = _canonical(stored["contents"])
     if hashlib.sha256(message).hexdigest() != stored.get("checksum"):
         raise damage(path, "it has been altered, as its checksum does not match")
-    return Manifest(directory, stored["contents"], signing.is_own(message, stored.get("signature")))
+    return Manifest(stored["contents"], signing.is_own(message, stored.get("signature")))
 
 
 @contextlib.contextmanager

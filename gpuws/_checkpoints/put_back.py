@@ -56,7 +56,8 @@ class _Targets:
         if is_fit and source not in self.spans and (target.address not in self._taken or not target.nbytes):
             self.spans[source] = target
             self._taken.add(target.address)
-            self.buffers |= {} if buffer is None else {source: buffer}
+            if buffer is not None:
+                self.buffers[source] = buffer
 
 
 class PutBack:
@@ -81,6 +82,7 @@ class PutBack:
     def put_back(self, saved: list[Entry], may_take_memory: bool, pristine: Container[str] = ()) -> list[Returned]:
         """In place wherever that can be done. The memory of `saved` is mapped, and the caller keeps it alive.
 
+        With `may_take_memory`, what has no place to go stays on that memory, as a dump's does. Otherwise it is copied.
         The `pristine` entries are as their declarations made them, and need checksums for this backend.
         """
         store, targets = self._store, _Targets()
@@ -89,9 +91,8 @@ class PutBack:
         self._capturer.wait_for_device()
         jobs = [self._job_for(entry, targets) for entry in sorted(saved, key=lambda entry: entry.object is not None)]
         in_place = dict(targets.spans)
-        self._find_room(
-            [span for span in spans_of(saved) if span not in in_place], targets, may_take_memory, saved[0].name
-        )
+        homeless = [span for span in spans_of(saved) if span not in in_place]
+        self._find_room(homeless, targets, may_take_memory, saved[0].name)
         touched = [job.entry for job in jobs if job.entry]
         idle = [entry for entry in touched if not entry.in_use]
         with uninterrupted():  # From the first write on, only finishing leaves the entries whole.
@@ -124,7 +125,7 @@ class PutBack:
             return self._job_for_arrays(saved, entry, targets)
         with contextlib.suppress(Error):  # An entry that cannot be loaded, or taken apart, is simply replaced.
             self._contents.put_together(entry)
-            value = self._store.value_of(entry)
+            value = self._store.values.value_of(entry)
             job = _Job(saved, entry, value, is_wrapped=is_wrapped(entry))
             with contextlib.suppress(Error):
                 job.parts = self._intake.take_apart(entry.name, value)
@@ -136,8 +137,8 @@ class PutBack:
         def shape_of(entry: Entry) -> list[object]:
             return [(member.key, member.layout, member.span.block.card) for member in entry.members]
 
-        arrays = self._store.arrays_of(entry) if not entry.incomplete and shape_of(entry) == shape_of(saved) else None
-        if arrays is None:
+        fits = not entry.incomplete and shape_of(entry) == shape_of(saved)
+        if not fits or (arrays := self._store.values.arrays_of(entry)) is None:
             return _Job(saved)
         for old, member in zip(saved.members, entry.members, strict=True):
             targets.offer(old.span, member.span)
@@ -151,9 +152,8 @@ class PutBack:
             if buffer is not None and (read_only := self._store.blocks.attached_at(buffer.address)):
                 targets.read_only.add(read_only)
             elif buffer is not None and member.layout.nbytes == member.span.nbytes:
-                targets.offer(
-                    member.span, span_at(self._backend(), buffer.address, buffer.nbytes, buffer.device), buffer
-                )
+                target = span_at(self._backend(), buffer.address, buffer.nbytes, buffer.device)
+                targets.offer(member.span, target, buffer)
 
     def _find_room(self, sources: list[Span], targets: _Targets, may_take_memory: bool, name: str) -> None:
         if may_take_memory:
@@ -178,7 +178,7 @@ class PutBack:
                 if job.parts.skeleton == skeleton and all(member.span in in_place for member in members):
                     overwriting.done |= job.parts.nodes  # Only its buffers had changed.
                     continue
-            memories = [memory_of(m.span)[m.start : m.start + m.layout.nbytes] for m in members]
+            memories = [member.part_of(memory_of(member.span)) for member in members]
             try:
                 job.value, job.parts = overwriting.load(skeleton, memories, job.value), None
             except Unloadable as error:

@@ -78,5 +78,5 @@ def may_hold_work(entry: Entry, backend: Backend) -> bool:
         if pristine is None or pristine.skeleton_digest != xxhash.xxh3_128_hexdigest(entry.object.recording.skeleton):
             return True
     own = (member for member in entry.members if not member.is_borrowed)
-    sums = ((m.checksum, bytes_of(m.span)[m.start : m.start + m.layout.nbytes]) for m in own)
+    sums = ((m.checksum, m.part_of(bytes_of(m.span))) for m in own)
     return entry.incomplete or any(known is None or known != backend.checksum(memory) for known, memory in sums)

@@ -143,7 +143,7 @@ class Declarer:
                     continue  # Its card may be out of reach, and is not needed.
                 if entry.object:
                     standing[entry.name] = Standing(entry, [entry.object.value()])
-                elif arrays := self._store.arrays_of(entry):
+                elif arrays := self._store.values.arrays_of(entry):
                     standing[entry.name] = Standing(entry, arrays)
         return standing
 
@@ -182,7 +182,7 @@ class Declarer:
         origin = _renewed(entry.origin, declaration, survey, sources) if is_first else entry.origin
         if moves:
             status = with_notes(f"{status} (moved to device {declaration.device})", notes)
-            values = [store.value_of(entry)]
+            values = [store.values.value_of(entry)]
             results = self._placer.run(
                 self._device(declaration, None), lambda p: self._results.place(p, declaration, [entry.name], values)
             )

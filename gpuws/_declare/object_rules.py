@@ -90,7 +90,7 @@ class ObjectRules:
         """An input that no longer consists of what the entry shares with it."""
         if entry.object is None or not (known := entry.object.lineage.links):
             return None
-        self._store.arrays_of(entry)  # A waiting entry has no addresses until it is mapped.
+        self._store.values.map(entry)  # A waiting entry has no addresses until it is mapped.
         lenders = (self._store.entry(key.removeprefix(_ENTRY)) for key in known if key.startswith(_ENTRY))
         for key, found in (_inputs(survey) | _as_inputs(filter(None, lenders))).items():
             link = links.link_to(found.value, entry.members, self._backend().checksum) if key in known else None

@@ -138,7 +138,7 @@ class Refresher:
             return f"the variable {name} now holds something else"
         if entry is None or not (entry.kept or (entry.is_waiting and entry.rescued)):
             return None
-        arrays = self._store.arrays_of(entry)
+        arrays = self._store.values.arrays_of(entry)
         if arrays is not None and Standing(entry, arrays).is_modified(self._backend(), self._contents):
             return f"{name} is {'kept' if entry.kept else 'rescued'} and has been modified"
         return None

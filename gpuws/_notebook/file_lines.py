@@ -81,7 +81,7 @@ def save(runtime: Runtime, line: FileLine, namespace: Namespace) -> None:
     if entry is not None and entry.object and (line.name not in namespace or entry.is_bound()):
         nbytes = files.save_buffers(path, entry, line.compress)
     else:
-        value = namespace[line.name] if entry is None or line.name in namespace else store.value_of(entry)
+        value = namespace[line.name] if entry is None or line.name in namespace else store.values.value_of(entry)
         nbytes = files.save_as(path, line.name, value, line.compress)
     if not line.quiet:
         print(f"saved {printable(line.name)} ({format_size(nbytes)}) to {printable(path)}")

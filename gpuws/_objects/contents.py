@@ -40,7 +40,7 @@ class Contents:
         """Have a waiting entry's object ready to be taken. If that fails, the entry goes on waiting as it was."""
         if entry.object is None or entry.object.reference is not None:
             return
-        if (memories := self._store.arrays_of(entry)) is None:
+        if (memories := self._store.values.arrays_of(entry)) is None:
             return
         try:
             value = put_together(entry.object.recording.skeleton, memories)
@@ -53,8 +53,7 @@ class Contents:
         self._store.objects.set_value(entry, value)
 
     def checksums(self, members: list[Member]) -> list[int]:
-        view, checksum = self._store.blocks.view, self._backend().checksum
-        return [checksum(view(m.span)[m.start : m.start + m.layout.nbytes]) for m in members]
+        return list(map(self._backend().checksum, map(self._store.blocks.bytes_of, members)))
 
     def pristine(self, value: object, skeleton: bytes, members: list[Member], own: list[Member]) -> Pristine | None:
         """Note what a new object holds. `own` are the members that no other entry had before it.
@@ -90,7 +89,7 @@ class Contents:
     def is_modified(self, entry: Entry) -> bool:
         """The cheap signs come first, since comparing a whole model takes longer than reattaching it."""
         held = held_by(entry)
-        if (pristine := held.lineage.pristine) is None or self._store.arrays_of(entry) is None:
+        if (pristine := held.lineage.pristine) is None or self._store.values.arrays_of(entry) is None:
             return True
         counted = _counted(entry.members, pristine.ignores_parameters)
         checked = [member for member in counted if member.checksum is not None]

@@ -163,7 +163,7 @@ class Attacher:
         """The object, and the members that it lies on."""
         assert borrowing.entry.object is not None
         blocks, skeleton = self._store.blocks, borrowing.entry.object.recording.skeleton
-        memories = [self._bytes_of(member) for member in members]
+        memories = [blocks.bytes_of(member) for member in members]
         roles = [member.buffer.role if member.buffer else "data" for member in members]
         try:
             value, copied = put_together_as_guest(skeleton, memories, roles, self._private_copy, blocks.is_read_only)
@@ -173,11 +173,6 @@ class Attacher:
         for member in shared:  # Whatever it is to its owner, here the object lies on it.
             member.buffer = member.buffer and member.buffer._replace(is_copy=False)
         return value, shared
-
-    def _bytes_of(self, member: Member) -> Array:
-        if member.layout.nbytes == member.span.nbytes:
-            return self._store.blocks.view(member.span)
-        return self._store.blocks.view(member.span)[member.start : member.start + member.layout.nbytes]
 
     def _private_copy(self, memory: Array) -> Array:
         if isinstance(memory, np.ndarray):

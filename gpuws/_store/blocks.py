@@ -14,6 +14,7 @@ from .._memory.selection import LazyBackend
 from .._memory.slabs import padded
 from .._process import uninterrupted
 from .._units import as_word
+from .entry import Member
 from .housekeeping import Housekeeper
 from .keeper_link import KeeperLink
 from .ledger import Ledger
@@ -145,6 +146,9 @@ class Blocks:
         owner, block = span.owner(), span.block
         assert owner is not None and block.device is not None
         return self._backend().serving(block.card).wrap(owner, span.address, block.device, bytes_layout(span.nbytes))
+
+    def bytes_of(self, member: Member) -> Array:
+        return member.part_of(self.view(member.span))
 
     def span_finder(self) -> Callable[[int], Span | None]:
         """A function that gives the span, of any entry, in which an address lies. It is for one short job."""

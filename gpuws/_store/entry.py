@@ -53,6 +53,10 @@ class Member:
     def present_array(self) -> Array | None:
         return None if self.handed_out is None else self.handed_out()
 
+    def part_of(self, span_bytes: Array) -> Array:
+        """Its own bytes, out of those of its span or of a copy of that."""
+        return span_bytes[self.start : self.start + self.layout.nbytes]
+
 
 class Source(NamedTuple):
     """With the signature's text, what is needed to run a declaration again."""

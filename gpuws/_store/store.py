@@ -42,6 +42,7 @@ from .ledger import Ledger
 from .lock import StoreLock
 from .settings import WorkspaceSettings
 from .stored_objects import StoredObjects
+from .stored_values import StoredValues
 from .surroundings import Surroundings
 
 
@@ -53,6 +54,11 @@ class Placed(NamedTuple):
     span: Span
     array: Array
     checksum: int | None = None
+
+
+def _without_checkpoints(entries: list[Entry]) -> list[Entry]:
+    """Checkpoints are entries to the ledger and the keeper, but not to the user."""
+    return [entry for entry in entries if not entry.checkpoint]
 
 
 class Store:
@@ -72,6 +78,7 @@ class Store:
         self._link: KeeperLink = KeeperLink(settings, self._heap, self._ledger, host)
         self._bound_names: tuple[int, frozenset[str]] = (-1, frozenset())
         self.blocks = Blocks(self._lock, self._heap, self._ledger, self._link, backend, housekeeper)
+        self.values = StoredValues(self._lock, self._heap, self._ledger, self.blocks, backend, self._unknown)
         self.objects = StoredObjects(self._lock, self._ledger, housekeeper.wake, self.retire)
         self.keeper = Keeper(self._lock, self._heap, self._ledger, self._link, backend)
 
@@ -93,11 +100,7 @@ class Store:
         return self._ledger.current.get(name)
 
     def current(self) -> list[Entry]:
-        """Checkpoints are entries to the ledger and the keeper, but not to the user, so these lists leave them out."""
-        return self._without_checkpoints(list(self._ledger.current.values()))
-
-    def _without_checkpoints(self, entries: list[Entry]) -> list[Entry]:
-        return [entry for entry in entries if not entry.checkpoint]
+        return _without_checkpoints(list(self._ledger.current.values()))
 
     def checkpoints(self) -> list[Entry]:
         """Oldest first."""
@@ -109,7 +112,7 @@ class Store:
     def entries(self) -> list[Entry]:
         """The current entries, and then those whose memory is not back yet."""
         with self._lock.held():
-            return self._without_checkpoints(self._ledger.entries())
+            return _without_checkpoints(self._ledger.entries())
 
     def entries_on(self, blocks: Iterable[Block]) -> list[Entry]:
         with self._lock.held():
@@ -159,77 +162,10 @@ class Store:
 
     # Handing entries out.
 
-    def arrays_of(self, entry: Entry) -> list[Array] | None:
-        """The entry's arrays, mapped first if it is waiting. None if they have been dropped.
-
-        For an object they are the bytes of its buffers.
-        """
-        with self._lock.held():
-            self.map(entry)
-            if entry.object:
-                return [self._bytes_of(member) for member in entry.members] if entry.is_current else None
-            arrays = [self._array_of(member) for member in entry.live_members()]
-            return arrays if arrays and all(array is not None for array in arrays) else None
-
-    def map(self, entry: Entry) -> None:
-        """Give a waiting entry's spans their addresses."""
-        with self._lock.held():
-            if entry.is_waiting:
-                self._map_waiting(entry)
-
-    def _bytes_of(self, member: Member) -> Array:
-        return self.blocks.view(member.span)[member.start : member.start + member.layout.nbytes]
-
-    def _array_of(self, member: Member, owner: Owner | None = None) -> Array | None:
-        """The array that was handed out, or a new one on the same memory if only views are left."""
-        array, span = member.present_array(), member.span
-        owner = span.owner() if owner is None else owner
-        if array is None and owner is not None:
-            assert span.block.device is not None
-            array = self._backend().serving(span.block.card).wrap(owner, span.address, span.block.device, member.layout)
-            member.handed_out = weakref.ref(array)
-        return array
-
-    def _map_waiting(self, entry: Entry) -> None:
-        unmapped = [member for member in entry.members if member.held is None]
-        for block in dict.fromkeys(member.span.block for member in unmapped):
-            if not block.address:
-                self.blocks.map(block, entry.title)
-                self._ledger.touch(entry)
-        for member in unmapped:
-            if member.held is None:
-                owner = self._heap.own(member.span)
-                # Every entry that waits on the span holds it from now on, or it would go back with the first.
-                for user, shared in self._ledger.users_of(member.span):
-                    if user.is_waiting:
-                        shared.held = owner if user.object else self._array_of(shared, owner)
-
-    def value_of(self, entry: Entry) -> object:
-        """What the entry's name stands for: its array, a dict of them, or its object. A waiting entry goes on waiting.
-
-        A waiting object must have been put together first, which cannot be done under the lock.
-        """
-        with self._lock.held():
-            if entry.object:
-                if entry.object.reference is None or entry.object.reference.is_dead():
-                    raise self._unknown(entry.name)
-                return entry.object.value()
-            arrays = self.arrays_of(entry)
-            if arrays is None:
-                raise self._unknown(entry.name)
-            if not entry.is_dict:
-                return arrays[0]
-            if (altered := entry.altered_dict()) is not None:
-                return altered
-            members = {member.key: array for member, array in zip(entry.live_members(), arrays, strict=True)}
-            bound = entry.variable_value()
-            same = isinstance(bound, dict) and all(dict.get(bound, key) is array for key, array in members.items())
-            return bound if same else members
-
     def take(self, entry: Entry, namespace: Namespace | None, hold: bool = False) -> object:
         """Hand an entry to the user, ending its wait. The caller then owns it, unless it is kept or to be held."""
         with self._lock.held():
-            value = self.value_of(entry)
+            value = self.values.value_of(entry)
             if entry.is_waiting:
                 self._ledger.move(entry, "live")
                 self._housekeeper.wake()
@@ -266,7 +202,7 @@ class Store:
         """Like `add`. Each member holds its span, and `value` is the entry's object if it has one."""
         with self._lock.held():
             for member in () if entry.object else entry.members:
-                member.held = self._array_of(member)
+                member.held = self.values.array_of(member)
             self._add(entry)
             entry.kept = False
             if entry.object:
@@ -340,10 +276,10 @@ class Store:
                 entry.expires = None if kept else entry.expires or time.time() + self._settings.linger
                 self._link.check_clocks()
             elif kept and entry.object:
-                entry.object.held = (self.value_of(entry),)
+                entry.object.held = (self.values.value_of(entry),)
             elif kept:
                 for member in entry.live_members():
-                    member.held = self._array_of(member)
+                    member.held = self.values.array_of(member)
             else:
                 self._let_go(entry)
             entry.kept = kept

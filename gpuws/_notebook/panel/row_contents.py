@@ -39,7 +39,7 @@ def contents_of(runtime: Runtime, row: str) -> Contents:
     store = runtime.store
     with store.transaction():
         entry = entry_of(store, row)
-        memories = store.arrays_of(entry) or []
+        memories = store.values.arrays_of(entry) or []
         arrays = dict(zip(entry.members if entry.object else entry.live_members(), memories, strict=False))
         member = None if entry.object else _member(entry, row)
     if not arrays or (member is not None and member not in arrays):
