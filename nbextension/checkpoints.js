@@ -35,9 +35,7 @@ export class Checkpoints {
 
   /** @returns {boolean} Whether there was a question to cancel. */
   escape() {
-    const wasOpen = this.#question.isOpen;
-    this.#question.close();
-    return wasOpen;
+    return this.#question.cancel();
   }
 
   update() {

@@ -47,8 +47,10 @@ function actionsOf(row) {
 function story(row) {
   if (row.family)
     return `An ordinary ${row.family}. %gpu keep ${row.name.split(", ")[0]} copies it into the workspace.`;
+  if (row.onCluster && row.parent)
+    return row.location === "waiting" ? "The worker has died. Its chunks wait for it to come back." : "";
   return [
-    row.dropped && row.location !== "pending" && "Its name is gone, but its memory is still held.",
+    format.isHeld(row) && "Its name is gone, but its memory is still held.",
     row.location === "pending" && "It goes back when earlier device work ends.",
     row.location === "waiting" && `It is waiting from before a restart${row.expires ? `, until ${row.expires}` : ""}.`,
     row.outOfDate && `It is out of date: ${row.outOfDate}.`,
@@ -57,6 +59,7 @@ function story(row) {
     row.leftOut && `A restart would lose ${row.leftOut}.`,
     row.lacksVariable && "Its variable was deleted or rebound, and the workspace still holds it.",
     row.attachedFrom && `It is attached read-only from ${row.attachedFrom}, and counts in none of the totals here.`,
+    row.chunks && `It is on a cluster (${row.chunks}), and counts in none of the totals here.`,
     row.readers && `It is attached by ${row.readers}, and its memory goes back with its last holder.`,
     row.shared && `It shares ${format.size(row.shared)} more with another entry.`,
     row.copied && `${format.size(row.copied)} of it is held as a copy.`,
@@ -133,9 +136,7 @@ export class Details {
 
   /** @returns {boolean} Whether there was a question to cancel. */
   escape() {
-    const wasOpen = this.#question.isOpen;
-    this.#question.close();
-    return wasOpen;
+    return this.#question.cancel();
   }
 
   update() {

@@ -56,7 +56,15 @@ export function cell(number) {
 }
 
 /**
- * What is worth saying about a row, each remark with the kind that styles it.
+ * Whether its name is gone, and something still holds its memory.
+ * @param {Row} row
+ */
+export function isHeld(row) {
+  return Boolean(row.dropped) && row.location !== "pending";
+}
+
+/**
+ * What is worth saying about a row, each remark with the kind that styles it. Tags go first, as the end may be cut off.
  * @param {Row} row
  * @returns {[kind: string, text: string][]}
  */
@@ -68,12 +76,12 @@ export function notes(row) {
     ["held", !row.parent && row.outOfDate && "out of date"],
     ["held", row.unrecorded && "unrecorded"],
     ["held", !row.parent && row.lacksVariable && "no variable"],
-    ["plain", !row.parent && row.attachedFrom && `from ${row.attachedFrom}`],
-    ["plain", !row.parent && row.readers && `attached by ${row.readers}`],
     ["kept", !row.parent && row.kept && "kept"],
     ["rescued", !row.parent && row.atRisk && "lost at a restart"],
     ["rescued", !row.parent && row.rescued && "rescued"],
-    ["held", row.dropped && !row.isPart && row.location !== "pending" && (holders ?? "still held")],
+    ["held", isHeld(row) && !row.isPart && (holders ?? "still held")],
+    ["plain", !row.parent && row.attachedFrom && `from ${row.attachedFrom}`],
+    ["plain", !row.parent && row.readers && `attached by ${row.readers}`],
     ["plain", !row.dropped && !row.parent && holders],
     ["plain", row.chunks],
     ["plain", row.location === "pending" && "awaits device work"],

@@ -15,10 +15,6 @@ export class Question {
     this.#onEnd = onEnd;
   }
 
-  get isOpen() {
-    return !this.element.hidden;
-  }
-
   /**
    * @param {string} text
    * @param {string} yes
@@ -45,6 +41,13 @@ export class Question {
     this.element.hidden = true;
     fill(this.element);
     if (hadFocus) this.#onEnd();
+  }
+
+  /** @returns {boolean} Whether it was open. */
+  cancel() {
+    const wasOpen = !this.element.hidden;
+    this.close();
+    return wasOpen;
   }
 
   #drawYes() {

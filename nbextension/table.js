@@ -10,6 +10,7 @@ import { COLUMNS, list } from "./listing.js";
 /** @import { Row } from "./types" */
 
 const SPARE_ROWS = 6;
+const MOST_WORKERS_FIRST = 6;
 
 /** @param {Row | undefined} row */
 const folds = (row) => Boolean(row?.isDict || row?.hasParts);
@@ -41,7 +42,7 @@ export class Table {
     type: "search",
     class: "gw-filter gw-end",
     placeholder: "Filter",
-    "aria-label": "Filter arrays",
+    "aria-label": "Filter the table",
   });
   #headers = COLUMNS.map((column) =>
     html(
@@ -54,16 +55,16 @@ export class Table {
   #scroller = html("div", { class: "gw-scroller", tabindex: -1, role: "presentation" }, this.#body);
   #grid = html(
     "div",
-    { class: "gw-table", role: "treegrid", tabindex: 0, "aria-label": "Arrays" },
+    { class: "gw-table", role: "treegrid", tabindex: 0, "aria-label": "Arrays and objects" },
     html("div", { class: "gw-head", role: "row", "aria-rowindex": 1 }, ...this.#headers),
     this.#scroller,
   );
-  #noMatch = html("p", "gw-empty", "No array matches the filter.");
+  #noMatch = html("p", "gw-empty", "Nothing matches the filter.");
   #empty = html(
     "div",
     { class: "gw-empty", tabindex: -1 },
-    html("b", {}, "No arrays yet"),
-    html("p", {}, "Declare one, and it is reused when its cell runs again:"),
+    html("b", {}, "The workspace is empty"),
+    html("p", {}, "Declare an array, a model or a table, and it is reused when its cell runs again:"),
     html("code", {}, "%gpu x = xp.zeros((1024, 1024))"),
     html(
       "p",
@@ -132,8 +133,9 @@ export class Table {
       this.#active = this.#listed[Math.min(indexIn(earlier, this.#active), last)]?.id;
     let at = indexIn(this.#listed, this.#open);
     if (at >= 0) {
-      // An object's few parts come before its details.
-      while (this.#listed[at + 1]?.isPart && this.#listed[at + 1].parent === this.#open) at += 1;
+      // An object's parts, or a few workers, come before the details. Many rows would push those out of sight.
+      const inner = this.#listed.filter((row) => row.parent === this.#open && (row.isPart || row.onCluster));
+      if (inner.length <= MOST_WORKERS_FIRST || inner[0].isPart) at += inner.length;
     } else if (this.#open !== undefined && this.#store.rows.has(this.#open)) {
       this.#open = undefined; // It was filtered or folded away.
       this.#onOpen(undefined);
@@ -147,7 +149,7 @@ export class Table {
   #relist() {
     const top = [...this.#store.rows.values()].filter((row) => !row.parent);
     const ordinary = top.filter((row) => row.family).length;
-    const held = top.filter((row) => row.dropped && row.location !== "pending").length;
+    const held = top.filter(format.isHeld).length;
     this.#listedVersion = this.#store.rowsVersion;
     const earlier = this.#listed;
     this.#listed = list(this.#store.rows.values(), this.#view);
@@ -222,9 +224,8 @@ export class Table {
       element.addEventListener("click", () => this.#toggle(row.id));
       this.#elements.set(row.id, element);
     }
-    const isHeld = row.dropped && row.location !== "pending";
     const kinds = [
-      isHeld && "held",
+      format.isHeld(row) && "held",
       row.family && "ordinary",
       row.parent && "member",
       row.location !== "device" && row.location,

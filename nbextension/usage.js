@@ -7,8 +7,8 @@ import { size } from "./format.js";
 
 /** @type {[kind: PartKind, label: string, meaning: string][]} */
 const PARTS = [
-  ["workspace", "Workspace", "Declared arrays, in whole blocks"],
-  ["waiting", "Waiting", "Arrays from before a restart"],
+  ["workspace", "Workspace", "Declared arrays and objects, and checkpoints, in whole blocks"],
+  ["waiting", "Waiting", "Entries from before a restart"],
   ["variable", "Other arrays", "Arrays in this notebook that were not declared"],
   ["cache", "Pool caches", "Held for reuse by CuPy and PyTorch. Trim gives it back"],
   ["other", "Other use", "Other processes and libraries"],

@@ -1,6 +1,7 @@
 """Takes docs/panel.png in a real JupyterLab: python tests/panel_screenshot.py [FOLDER]
 
-With a folder, it also writes there the inline and the docked panel, in both themes and at three widths.
+With a folder, it also writes there the inline and the docked panel, in both themes and at three widths. Those pictures
+add a reader and arrays on a cluster, so they need Dask.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from clusters import Cluster
 from harness import ROOT, Lab
 from panel_browser import NotebookPage, Server, open_browser
 
@@ -25,6 +27,20 @@ CELLS = [
     "batch = xp.ones((256, 3, 224, 224), 'f4')",
     "%gpu park spectrum",
 ]
+CLUSTER_CELLS = [
+    "%gpu --cluster --keep field = da.ones((8192, 2048), chunks=(1024, 2048))",
+    "%gpu --cluster tiles = da.ones((4096, 1024), dtype='f4', chunks=1024)",
+    "flipped = tiles.T; del tiles",
+]
+
+
+def add_reader_and_cluster(stack, lab, notebook):
+    lab.kernel().run(f"%gpu attach model --from {notebook.path}")
+    cluster = stack.enter_context(contextlib.closing(Cluster(lab)))
+    for machine in ("node-1", "node-2"):
+        cluster.start_machine(machine)
+    notebook.run(f"import dask.array as da, distributed\nclient = distributed.Client({cluster.address!r})")
+    notebook.run("client.wait_for_workers(2)", *CLUSTER_CELLS)
 
 
 def main(folder):
@@ -47,18 +63,23 @@ def main(folder):
         notebook.button("Statistics").click()
         notebook.panel.locator(".gw-histogram").wait_for()
         shoot(notebook.panel, ROOT / "docs/panel.png", scale="device")
-        for theme in ("Light", "Dark") if folder else ():
+        if not folder:
+            return
+        add_reader_and_cluster(stack, lab, notebook)
+        for theme in ("Light", "Dark"):
             notebook.set_theme(theme)
+            notebook.row("field").click()
             notebook.button("Free").click()
             for width in WIDTHS:
                 notebook.resize(width, 1700)
                 shoot(notebook.panel, folder / f"inline-{theme}-{width}.png")
             notebook.button("Dock").click()
-            notebook.row("frames").click()
+            notebook.row("tiles").click()
             for width in WIDTHS:
                 notebook.resize(width, 768)
                 shoot(notebook.page, folder / f"docked-{theme}-{width}.png")
             notebook.button("Close the dock").click()
+            notebook.row("field").click()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import json
 import clusters
 import pytest
 from harness import PRELUDE, Lab, eventually, kill, require
+from panel_client import PanelClient
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -170,6 +171,23 @@ def test_ls_and_the_panel_have_a_row_for_each_worker(k):
     rows = k.value("[(r['name'], r['size'], 'parent' in r) for _, r in encoding.array_rows(row('x'))]")
     assert rows == [("x", 768, False), ("worker a", 384, True), ("worker b", 384, True)]
     assert "worker a" in k.run("%gpu why x")
+
+
+def test_the_panel_says_what_it_freed_on_a_cluster_and_what_holds_the_rest(k):
+    def holders(name):
+        return [(each["path"], each["what"]) for each in panel.click("holders", name)["holders"]["holders"]]
+
+    panel = PanelClient(k).show()
+    try:
+        k.run(DECLARE)
+        assert holders("x") == [("x", "a Dask array")]
+        assert panel.click("free", "x")["text"] == "Freed x (768 B)."
+        k.run(DECLARE, "y = x.T")
+        assert panel.click("free", "x")["text"] == "x is out of the workspace, but y still holds it."
+        assert holders("x") == holders("worker a") == [("y", "a Dask array that reads it")]
+    finally:
+        del k.client.get_iopub_msg
+        k.run("gpuws.panel().close()")
 
 
 def test_an_adaptive_cluster_would_not_close_a_worker_that_holds_chunks(k):

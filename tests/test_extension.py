@@ -75,7 +75,7 @@ def test_a_modules_array_survives_every_reload_of_the_module(lab, tmp_path):
 
 
 def test_ls_gives_text_and_html_in_which_names_stay_text(sh):
-    assert "No arrays yet" in sh.run("%gpu")
+    assert "The workspace is empty" in sh.run("%gpu")
     sh.run("%gpu --keep x = xp.ones((2, 3), 'f4')", r"odd = ws.declare('<img src=x onerror=1>\x1b[2J', lambda: [1])")
     (bundle,) = sh.attempt("%gpu ls").shown
     assert bundle["text/plain"].splitlines()[1].split() == ["x", "(2,", "3)", "float32", "24", "B", "device", "kept"]

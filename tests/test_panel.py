@@ -328,7 +328,7 @@ def test_the_static_table_follows_the_workspace_and_escapes_names(k, panel):
         assert MARKUP in bundle["text/plain"]
         assert "&lt;img src=x" in bundle["text/html"] and "<img" not in bundle["text/html"]
     k.run("del held")
-    assert "No arrays yet" in panel.table["text/html"]
+    assert "The workspace is empty" in panel.table["text/html"]
 
 
 def test_a_terminal_gets_the_table(lab):

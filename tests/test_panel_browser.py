@@ -92,7 +92,7 @@ def names(notebook):
 @in_both_if_full
 def test_rows_come_and_go_and_buttons_work(notebook):
     panel = notebook.panel
-    expect(panel.get_by_text("No arrays yet")).to_be_visible()
+    expect(panel.get_by_text("The workspace is empty")).to_be_visible()
     expect(panel.locator(".gw-backend")).to_contain_text(f"{BACKEND} backend")
     expect(notebook.page.locator("[class^=gpuws-table]")).to_be_hidden()
     notebook.run(f"%gpu a = xp.arange({MiB}, dtype='f4').reshape(1024, -1)")
@@ -238,7 +238,7 @@ def test_the_focus_stays_where_the_work_is(notebook):
     notebook.button("Yes, free it").click()
     expect(names(notebook)).to_have_text(["b"])
     notebook.press("Delete", "Shift+Tab", "Enter")
-    expect(notebook.panel.locator(".gw-empty", has_text="No arrays yet")).to_be_focused()
+    expect(notebook.panel.locator(".gw-empty", has_text="The workspace is empty")).to_be_focused()
 
 
 @in_both_if_full

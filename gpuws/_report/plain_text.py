@@ -11,7 +11,7 @@ from .snapshot import ArrayInfo, CheckpointInfo, DeviceInfo, Snapshot
 COLUMNS = ("name", "shape", "dtype", "size", "location", "notes")
 SIZE_COLUMN = COLUMNS.index("size")
 MOST_ROWS = 100
-EMPTY = "No arrays yet. Declare one: %gpu x = xp.zeros(1000)"
+EMPTY = "The workspace is empty. Declare an array, a model or a table: %gpu x = xp.zeros(1000)"
 _MOST_PARTS = 25
 _MOST_ENTRIES = 10
 
@@ -76,7 +76,7 @@ def notes(info: ArrayInfo) -> str:
 
 
 def rows(snapshot: Snapshot) -> list[tuple[str, ...]]:
-    """A row for each array; past `MOST_ROWS`, for the largest."""
+    """A row for each entry; past `MOST_ROWS`, for the largest."""
     arrays: Sequence[ArrayInfo] = snapshot.arrays
     if len(arrays) > MOST_ROWS:
         arrays = sorted(arrays, key=lambda info: -info.nbytes)[:MOST_ROWS]
@@ -107,7 +107,7 @@ def device_line(device: DeviceInfo, backend: str) -> str:
 def _count(entries: Sequence[ArrayInfo]) -> str:
     objects = sum(info.kind is not None for info in entries)
     counts = (("array", len(entries) - objects), ("object", objects))
-    return " and ".join(plural(count, noun) for noun, count in counts if count) or "0 arrays"
+    return " and ".join(plural(count, noun) for noun, count in counts if count) or "no entries"
 
 
 def checkpoint_text(info: CheckpointInfo) -> str:

@@ -18,6 +18,7 @@ from .._holders.holder import (
 from .._holders.reference_search import Root
 from .._memory import foreign
 from .._memory.heap import Span
+from .._store.cluster import Leftover
 from .._store.entry import Entry, Member
 from .._store.settings import WorkspaceSettings
 from .._store.store import Store
@@ -112,13 +113,16 @@ class Why:
 
     def of_leftovers(self, names: Collection[str]) -> list[Explanation]:
         """Explain the arrays that have left the workspace under these names, but are still on a cluster."""
-        answers, cluster = [], self._surroundings.cluster
-        for leftover in (each for each in (cluster.leftovers() if cluster else ()) if each.name in names):
-            holders = [named_holder(name, "a Dask array that reads it", f"del {name}") for name in leftover.holders]
-            holders = holders or [named_holder("a Dask collection", "derived from it", "")]
-            title = cluster_rows.title(leftover.name, leftover.spread, cluster)
-            answers.append(self._answer(title, holders, None))
-        return answers
+        return [self.of_leftover(each) for each in self.leftovers() if each.name in names]
+
+    def leftovers(self) -> list[Leftover]:
+        cluster = self._surroundings.cluster
+        return cluster.leftovers() if cluster else []
+
+    def of_leftover(self, leftover: Leftover) -> Explanation:
+        holders = [named_holder(name, "a Dask array that reads it", f"del {name}") for name in leftover.holders]
+        title = cluster_rows.title(leftover.name, leftover.spread, self._surroundings.cluster)
+        return self._answer(title, holders or [named_holder("a Dask collection", "derived from it", "")], None)
 
     def _of_ordinary(self, name: str, state: str, value: object, deep: bool) -> list[Explanation]:
         chains = new_search(self._surroundings, foreign.allocation_of).run([Root(name, value)])
@@ -166,7 +170,8 @@ class Why:
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
         holders = condensed(holders, of_object=entry.object is not None)
         if entry.object and entry.is_bound() and all(holder.path != entry.name for holder in holders):
-            own = named_holder(entry.name, with_article(entry.object.recording.kind), f"del {entry.name}")
+            kind = "Dask array" if entry.spread else entry.object.recording.kind
+            own = named_holder(entry.name, with_article(kind), f"del {entry.name}")
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
         for sharer in dict.fromkeys(holder for member in members for holder in sharers.get(member, ())):
             # Deleting the variable of an entry that is kept would let nothing go.

@@ -7,7 +7,7 @@ from ..._api.workspace import GPUWorkspace
 from ..._checkpoints.checkpoints import DEFAULT_LABEL
 from ..._errors import Error
 from ..._report import plain_text, readers, statistics
-from ..._report.snapshot import describe_checkpoint
+from ..._report.snapshot import Explanation, describe_checkpoint
 from ..._store.entry import Entry
 from ..._units import as_word, format_list, format_size
 from ..notebook import Notebook
@@ -37,7 +37,7 @@ class Actions:
         }
 
     def perform(self, action: str, row: str) -> Json:
-        """Act on the array whose id is `row`, and never on a later one of the same name."""
+        """Act on the entry whose id is `row`, and never on a later one of the same name."""
         if action == "holders":
             self._runtime.catch_up()
             return {"holders": self._holders(row), "cell": self._notebook.cell}
@@ -71,16 +71,19 @@ class Actions:
             raise DeviceBusy("The device is busy. Try again when its work is done.")
 
     def _free(self, entry: Entry) -> str:
-        size = format_size(entry.nbytes())
+        size = format_size(self._runtime.overview.describe(entry).nbytes)
         self._store.free([entry.name], self._runtime.surroundings.frontend.namespace)
         self._runtime.catch_up()
         if names := readers.names_of(readers.loans_of(self._store, entry)):
             return f"{entry.name} is out of the workspace, but {format_list(names, 3)} still holds it."
-        if not entry.nbytes():
-            return f"Freed {entry.name} ({size})."
-        if all(member.is_borrowed for member in entry.live_members()):
-            return f"{entry.name} goes back when earlier device work ends."
-        paths = [holder.path for holder in self._runtime.why.of_entries([entry])[0].holders]
+        explanation = self._of_leftover(entry.spread.id) if entry.spread else None
+        if explanation is None:
+            if not entry.nbytes():
+                return f"Freed {entry.name} ({size})."
+            if all(member.is_borrowed for member in entry.live_members()):
+                return f"{entry.name} goes back when earlier device work ends."
+            (explanation,) = self._runtime.why.of_entries([entry])
+        paths = [holder.path for holder in explanation.holders]
         return f"{entry.name} is out of the workspace, but {format_list(paths, 3) or 'something'} still holds it."
 
     def _keep(self, entry: Entry) -> str:
@@ -88,7 +91,7 @@ class Actions:
         return f"Kept {entry.name}: it will outlive its variable and a restart."
 
     def _unkeep(self, entry: Entry) -> str:
-        if not entry.is_waiting and not entry.is_bound():  # Only Free, which asks first, may destroy an array.
+        if not entry.is_waiting and not entry.is_bound():  # Only Free, which asks first, may destroy work.
             raise Error(
                 f"{entry.name} has no variable, so it might be lost. Use Free, or %gpu unkeep {as_word(entry.name)}"
             )
@@ -141,7 +144,13 @@ class Actions:
     def _holders(self, row: str) -> Json:
         if row.startswith(VARIABLE_PREFIX):
             return encoding.holders(self._runtime.why.of_name(row.removeprefix(VARIABLE_PREFIX)))
-        return encoding.holders(self._runtime.why.of_entries([entry_of(self._store, row)])[0])
+        return encoding.holders(self._of_leftover(row) or self._runtime.why.of_entries([entry_of(self._store, row)])[0])
+
+    def _of_leftover(self, row: str) -> Explanation | None:
+        """If the row, or the one above it, is an array that has left the workspace but is still on a cluster."""
+        why = self._runtime.why
+        found = (each for each in why.leftovers() if f"{row}/".startswith(f"{each.spread.id}/"))
+        return next(map(why.of_leftover, found), None)
 
     def _statistics(self, row: str) -> Json:
         self._require_idle()
