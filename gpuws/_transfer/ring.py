@@ -34,7 +34,7 @@ _MOST_THREADS = 16
 _STAGING_BYTES = 120 * MiB
 # Passing the GIL and the driver's lock round costs 70 us or more a piece, however many threads there are.
 _SMALLEST_PIECE = 2 * MiB
-_LARGEST_PIECE = 16 * MiB
+_LARGEST_PIECE = 8 * MiB  # Larger ones leave threads idle for longer at the end of a transfer.
 _PIECE_UNIT = 64 * KiB
 
 
