@@ -99,10 +99,8 @@ class Ladder:
         wanted, moved = frozenset(block for entry in entries for block in entry.blocks()), []
         for entry in entries:
             for block in [block for block in entry.blocks() if block.parked]:
-                attempt, what = (
-                    functools.partial(self._parking.unpark, [block]),
-                    f"{entry.name} ({format_size(block.size)})",
-                )
+                attempt = functools.partial(self._parking.unpark, [block])
+                what = f"{entry.name} ({format_size(block.size)})"
                 moved += self.make_room(Need(attempt, what, block.device or 0, block.size, block.size, wanted))
         return moved
 
@@ -189,7 +187,7 @@ class Ladder:
         shortfall = max(on_device, self._store.blocks.excess(need.in_workspace) if need.in_workspace else 0)
         if shortfall <= 0:
             return None
-        blocks = self._least_wanted(shortfall, need.device if on_device > 0 else None, need.spare)
+        blocks = self._parking.least_wanted(shortfall, need.device if on_device > 0 else None, need.spare)
         if not blocks:
             return None
         if reason := self._backend().why_no_parking():
@@ -199,30 +197,6 @@ class Ladder:
         parked = self._parking.park(blocks, automatic=True)
         names = [entry.title for entry in self._store.entries_on(parked)]
         return f"parked {format_list(names)} ({format_size(sum(b.size for b in parked))})" if parked else None
-
-    def _least_wanted(self, shortfall: int, device: int | None, spare: frozenset[Block]) -> list[Block]:
-        """Blocks that cover `shortfall`: checkpoints first, then waiting ones, then those unnamed for longest."""
-        cards = self._backend().cards if device is None else (self._backend().cards[device],)
-        wanted_at: dict[Block, float] = {}
-        # A reader would keep the pages taken, so parking what is attached makes no room.
-        lent = {block["id"] for loan in self._store.keeper.loans() for block in loan.blocks}
-        spare |= {block for block in self._store.blocks.all() if block.id in lent}
-        for entry in [*self._store.checkpoints(), *self._store.entries()]:
-            moment = -1.0 if entry.checkpoint else 0.0 if entry.is_waiting else entry.last_use.moment
-            for block in entry.blocks():
-                if block.shareable and not block.parked and block.card in cards and block not in spare:
-                    wanted_at[block] = max(wanted_at.get(block, moment), moment)
-        chosen: list[Block] = []
-        surplus = -shortfall
-        for block in sorted(wanted_at, key=wanted_at.__getitem__):
-            if surplus < 0:
-                chosen.append(block)
-                surplus += block.size
-        for block in reversed(chosen.copy()):  # A large block may have made small ones needless.
-            if block.size <= surplus:
-                chosen.remove(block)
-                surplus -= block.size
-        return chosen if surplus >= 0 else []
 
     def trim(self) -> int:
         """Run the rungs that cost the user nothing, release deleted models, and return the bytes given back."""

@@ -54,6 +54,30 @@ class Parking:
             return f"other threads may be using them ({format_list([thread.name for thread in threads], 3)})"
         return None
 
+    def least_wanted(self, shortfall: int, device: int | None, spare: frozenset[Block]) -> list[Block]:
+        """Blocks that cover `shortfall`: checkpoints first, then waiting ones, then those unnamed for longest."""
+        cards = self._backend().cards if device is None else (self._backend().cards[device],)
+        wanted_at: dict[Block, float] = {}
+        # A reader would keep the pages taken, so parking what is attached makes no room.
+        lent = {block["id"] for loan in self._store.keeper.loans() for block in loan.blocks}
+        spare |= {block for block in self._blocks.all() if block.id in lent}
+        for entry in [*self._store.checkpoints(), *self._store.entries()]:
+            moment = -1.0 if entry.checkpoint else 0.0 if entry.is_waiting else entry.last_use.moment
+            for block in entry.blocks():
+                if block.shareable and not block.parked and block.card in cards and block not in spare:
+                    wanted_at[block] = max(wanted_at.get(block, moment), moment)
+        chosen: list[Block] = []
+        surplus = -shortfall
+        for block in sorted(wanted_at, key=wanted_at.__getitem__):
+            if surplus < 0:
+                chosen.append(block)
+                surplus += block.size
+        for block in reversed(chosen.copy()):  # A large block may have made small ones needless.
+            if block.size <= surplus:
+                chosen.remove(block)
+                surplus -= block.size
+        return chosen if surplus >= 0 else []
+
     def park(self, blocks: list[Block], automatic: bool = False) -> list[Block]:
         """Park those of `blocks` that are on the device, and return them."""
         blocks = [block for block in dict.fromkeys(blocks) if block.is_on_device]

@@ -16,7 +16,7 @@ from .background import Transfer
 from .copier import Copier, new_on_host
 from .mover import HostArray, Pair
 
-CHUNK_BYTES = 256 * MiB
+_CHUNK_BYTES = 256 * MiB
 # On the host backend the chunks in flight take RAM in addition to the array.
 _HOST_CHUNK_BYTES = 32 * MiB
 _PART_OF_FREE_MEMORY = 16  # Six chunks are in flight, and the function needs room too.
@@ -26,7 +26,7 @@ _ABANDON_SECONDS = 5.0
 
 def default_rows(copier: Copier, source: HostArray) -> int:
     backend = copier.backend
-    most = _HOST_CHUNK_BYTES if backend.name == "host" else CHUNK_BYTES
+    most = _HOST_CHUNK_BYTES if backend.name == "host" else _CHUNK_BYTES
     if source.nbytes > 4 * MiB and (free := backend.state(backend.current_device()).free_bytes) is not None:
         most = min(most, max(free // _PART_OF_FREE_MEMORY, 4 * MiB))
     return max(most * len(source) // max(source.nbytes, 1), 1)

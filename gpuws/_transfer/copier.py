@@ -88,7 +88,10 @@ class Copier:
     def copy(self, pairs: Sequence[Pair], is_upload: bool, label: str | None = None, share: int = 1) -> None:
         whole = [pair for pair in pairs if _is_contiguous(pair.on_device)]
         with self._beside(pairs):
-            self.mover.upload(whole, label, share) if is_upload else self.mover.download(whole, share)
+            if is_upload:
+                self.mover.upload(whole, label, share)
+            else:
+                self.mover.download(whole, share)
             for pair in pairs if len(whole) < len(pairs) else ():
                 if not _is_contiguous(pair.on_device):
                     self._copy_strided(pair, is_upload, share)

@@ -2,14 +2,15 @@
 
 import contextlib
 import io
-import sys
 from collections.abc import Iterable
 from typing import Any
+
+from ..._origins import library_class
 
 
 def files_behind(objects: Iterable[Any]) -> set[str]:
     """inotify sees reads through any handle, but these may answer from a buffer that was filled earlier."""
-    hdf5_object = getattr(sys.modules.get("h5py"), "HLObject", ())
+    hdf5_object = library_class("h5py", "HLObject")
     paths = set()
     for value in objects:
         with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # It has been closed.

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ..._process import THREAD_PREFIX, collection_paused, lasting_state, once
+from ..._process import THREAD_PREFIX, collection_paused, in_forked_child, lasting_state, once
 
 ACCESS, MODIFY, CLOSE_WRITE, CLOSE_NOWRITE, OPEN, MOVED_TO, CREATE = 0x1, 0x2, 0x8, 0x10, 0x20, 0x80, 0x100
 OVERFLOW, IS_DIRECTORY = 0x4000, 0x40000000
@@ -95,7 +95,7 @@ def _open() -> Inotify | None:
     if not _reports_reads(libc, descriptor):
         os.close(descriptor)
         return None
-    once("inotify at fork", lambda: os.register_at_fork(after_in_child=_leave_to_parent))
+    once("inotify at fork", lambda: in_forked_child(_leave_to_parent))
     return Inotify(libc, descriptor)
 
 

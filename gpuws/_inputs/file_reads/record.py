@@ -10,7 +10,7 @@ from ..file_stamps import ABSENT, FILES, LISTING, TREE, UNSEEN, UNSTEADY, Stampe
 from .watch import Watch, paths_among, tidy
 
 _MOST_KEYS = 1000  # A record of each file in a large data set would be too much for the keeper.
-_MOST_ABSENT_NAMES = 16
+_MOST_NAMED_ONE_BY_ONE = 16
 _LIKE_A_FILE = re.compile(r"[^./]\.[A-Za-z]\w{0,11}$")
 # inotify does not say who opened a file, and editors, terminals and child processes open these.
 _OTHERS_READ = (".ipynb", ".py", ".pyc", ".so", ".log", ".out")
@@ -23,7 +23,7 @@ def stamps_of(watch: Watch, texts: Iterable[str]) -> dict[str, str]:
     files = _files(watch, stamper, texts)
     directories = _listings(watch, files)
     directories |= {key_for(root, TREE): set() for root in (*_wholly_read(watch), *watch.read_elsewhere)}
-    unsteady = [path for path, stamp in files.items() if stamp == UNSTEADY][:_MOST_ABSENT_NAMES]
+    unsteady = [path for path, stamp in files.items() if stamp == UNSTEADY][:_MOST_NAMED_ONE_BY_ONE]
     _gather_into_directories(files, directories)
     stamps = files | dict.fromkeys(unsteady, UNSTEADY)
     for key, suffixes in directories.items():
@@ -87,7 +87,7 @@ def _files(watch: Watch, stamper: Stamper, texts: Iterable[str]) -> dict[str, st
         elif path in named and _LIKE_A_FILE.search(path) and not os.path.lexists(path):
             absent.append(path)
     # The code may have looked for such a file, and would do otherwise if it were there.
-    stamps |= dict.fromkeys(absent if len(absent) <= _MOST_ABSENT_NAMES else (), ABSENT)
+    stamps |= dict.fromkeys(absent if len(absent) <= _MOST_NAMED_ONE_BY_ONE else (), ABSENT)
 
     for path, use in uses.items():
         absolute, name = watch.absolute(path), os.path.basename(path)

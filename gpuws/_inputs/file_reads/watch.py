@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from ..._process import identity, lasting_state, once
+from ..._process import identity, in_forked_child, lasting_state, once
 from ..file_stamps import Stamper, suffix_of
 from ..stand_ins import listening
 from . import native_reads
@@ -227,8 +227,7 @@ def _install_hook() -> list[Watch]:
                 watch.notice(event, args, get_frame().f_back)
 
     sys.addaudithook(hook)  # It cannot be removed, hence one for the life of the process.
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=watches.clear)
+    in_forked_child(watches.clear)
     return watches
 
 
