@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from common import ON_GPU, gpuws_kernel, measure, ms
+from common import MODEL_8B, ON_GPU, gpuws_kernel, measure, ms
 
 SETUP = """
 import contextlib, dataclasses, io, joblib, warnings
@@ -28,17 +28,6 @@ TABLE = """
 import pandas
 value = pandas.DataFrame(np.random.default_rng(0).random(({0}, 9)))
 value["text"] = pandas.Series(["a", "some", "a few words"]).take(np.arange({0}) % 3).array
-"""
-# Without a GPU, it has the modules and tensors of the 8B model, but tiny ones.
-SIZES = (128_256, 4096, 14_336) if ON_GPU else (64, 64, 64)
-MODEL = f"""
-import torch, transformers
-config = transformers.LlamaConfig(
-    vocab_size={SIZES[0]}, hidden_size={SIZES[1]}, intermediate_size={SIZES[2]}, num_hidden_layers=32,
-    num_key_value_heads=8
-)
-with torch.device("{"cuda" if ON_GPU else "cpu"}"):
-    value = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 """
 RECORDS = {"dicts": "{'id': n, 'text': str(n), 'score': n / 7}", "dataclasses": "Record(n, str(n), n / 7)"}
 
@@ -74,6 +63,6 @@ def run(lab):
     yield "Re-run check, 1 GB DataFrame with text", ms(mine), f"{ms(peer)} joblib.Memory", "1x", mine <= peer
     yield growth("rows", few, mine)
     if importlib.util.find_spec("transformers"):
-        mine, peer = both(k, MODEL, 5)
+        mine, peer = both(k, f"{MODEL_8B}value = model_8b()", 5)
         what = "Re-run check, 8B model" if ON_GPU else "Re-run check, a tiny model with the 8B model's 291 tensors"
         yield what, ms(mine), f"{ms(peer)} joblib.Memory", "150 ms", mine < 0.15

@@ -1,12 +1,17 @@
-"""What an open panel costs: processor time, slowdown of a cell, delay, message sizes and scrolling."""
+"""What an open panel costs: processor time, slowdown of a cell, delay, message sizes and scrolling.
+
+The workspace holds 20 arrays and, where transformers is installed, an 8B model.
+"""
 
 import ast
 import contextlib
 import functools
+import importlib.util
 import statistics
 import time
 
 import panel_browser
+from common import MODEL_8B
 from harness import BACKEND, PRELUDE
 from panel_client import PanelClient
 
@@ -143,6 +148,8 @@ def _scrolling(lab):
 
 def run(lab):
     kernel = lab.kernel()
+    if importlib.util.find_spec("transformers"):
+        kernel.run(MODEL_8B, "%gpu --keep model = model_8b()")
     kernel.run(SETUP)
     panel = PanelClient(kernel)
     rows = [

@@ -21,13 +21,14 @@ def run(lab):
         yield from wrapper(ours)
         yield from parking(ours, stock)
         ours.run(FILL_TO_80_GB)
-        for what, scenario in (
-            ("48 GiB changed to 49 GiB, after a failed try", grow),
-            ("60% of the card, after a function failed holding 60%", fail_and_retry),
-            ("Twelve arrays of 8 GiB, used in turn", take_turns),
+        for what, scenario, allowed in (
+            ("48 GiB changed to 49 GiB, after a failed try", grow, 10),
+            ("60% of the card, after a function failed holding 60%", fail_and_retry, None),
+            ("Twelve arrays of 8 GiB, used in turn", take_turns, None),
         ):
-            mine, succeeded = outcome(ours, scenario, "%gpu ")
-            yield what, mine, outcome(stock, scenario, "")[0], "succeeds", succeeded
+            mine, taken = outcome(ours, scenario, "%gpu ")
+            met = taken is not None and taken <= (allowed or taken)
+            yield what, mine, outcome(stock, scenario, "")[0], ms(allowed) if allowed else "succeeds", met
 
 
 def why(k):
@@ -70,14 +71,15 @@ def parking(ours, stock):
 
 
 def outcome(k, scenario, declare):
+    """In words, and in seconds if it succeeds."""
     k.run("before = set(globals())")
     start = time.perf_counter()
     error = scenario(k, declare)
-    text = error or f"succeeds in {ms(time.perf_counter() - start)}"
+    taken = time.perf_counter() - start
     k.attempt("raise ValueError")  # Replaces the scenario's traceback.
     k.run("[globals().pop(name) for name in set(globals()) - before]; import gc; gc.collect();")
     k.run("xp.get_default_memory_pool().free_all_blocks()")
-    return text, error is None
+    return (error, None) if error else (f"succeeds in {ms(taken)}", taken)
 
 
 def grow(k, declare):

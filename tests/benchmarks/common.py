@@ -10,6 +10,18 @@ HEAP = "heap = [[[number] for number in range(1000)] for _ in range(2000)]"  # 2
 # Leaves as much free as an idle H100 with 80 GB has.
 FILL_TO_80_GB = "filler = xp.cuda.Memory(max(xp.cuda.runtime.memGetInfo()[0] - int(78.6 * 2**30), 0))"
 
+# Without a GPU, it has the modules and tensors of the 8B model, but tiny ones.
+MODEL_8B = f"""
+import torch, transformers
+def model_8b():
+    words, width, inner = {(128_256, 4096, 14_336) if ON_GPU else (64, 64, 64)}
+    config = transformers.LlamaConfig(
+        vocab_size=words, hidden_size=width, intermediate_size=inner, num_hidden_layers=32, num_key_value_heads=8
+    )
+    with torch.device("{"cuda" if ON_GPU else "cpu"}"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+"""
+
 
 def stock_kernel(lab):
     k = lab.kernel(load=False)
