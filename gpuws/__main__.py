@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import os
+import re
 import sys
 from typing import Any
 
@@ -24,6 +25,7 @@ from ._store.settings import WorkspaceSettings
 from ._units import format_list, format_moment, format_size, printable
 
 _KERNEL_PATIENCE_SECONDS = 3.0
+_ARRAY_DTYPE = re.compile(r"bool|(u?int|b?float|complex)\d\w*")
 
 
 def _survey(settings: WorkspaceSettings) -> list[HeldWorkspace]:
@@ -62,11 +64,16 @@ def _name_of(record: Message) -> str:
     return descriptions.outline_of(record).name
 
 
+def _shape_text(shape: list[int] | None, dtype: str) -> str:
+    """For anything but an array the keeper has only a count of parts, which would read as an array's length."""
+    return "?" if shape is None else str(tuple(shape)) if _ARRAY_DTYPE.fullmatch(dtype) else ""
+
+
 def _row(array: dict[str, Any]) -> tuple[str, ...]:
     notes = ["waiting" if array["waiting"] else "in use"]
     notes += [word for word in ("kept", "rescued", "parked") if array[word]]
     notes += [f"until {format_moment(array['expires'])}"] if array["expires"] else []
-    shape = "?" if array["shape"] is None else str(tuple(array["shape"]))
+    shape = _shape_text(array["shape"], array["dtype"])
     return "", array["name"], shape, array["dtype"] or "?", format_size(array["nbytes"]), ", ".join(notes)
 
 

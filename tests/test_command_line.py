@@ -40,6 +40,14 @@ def test_waiting_arrays_are_shown_and_freed(lab):
     assert gpuws(lab, "ls") == "No workspace holds anything."
 
 
+def test_an_object_is_listed_without_a_shape(lab):
+    lab.script(
+        "import gpuws; gpuws.workspace().declare('notes', lambda: [gpuws.xp.ones(3)], keep=True, as_object=True)",
+        GPUWS_WORKSPACE="job",
+    )
+    assert gpuws(lab, "ls").splitlines()[1].split()[:2] == ["notes", "list"]
+
+
 def test_an_open_workspace_gives_up_waiting_arrays_only(lab):
     lab.script(LEAVE, GPUWS_WORKSPACE="job")
     k = lab.kernel(load=False, GPUWS_WORKSPACE="job")
