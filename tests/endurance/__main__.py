@@ -86,9 +86,11 @@ class Lane:
     def _round(self, fewest_reports):
         chance = self._chance
         role = chance.choice(list(self._works))
+        # Only an owner that lives for a while comes to use again the memory that it has freed.
+        most_reports = 60 if "reader" in self._works and chance.random() < 0.2 else 12
         with self._all_at_work():
-            for worker in self._workers.values():
-                worker.await_reports(chance.randrange(fewest_reports, 12))  # With none, it may be still reattaching.
+            for worker in self._workers.values():  # After no report, it may still be reattaching.
+                worker.await_reports(chance.randrange(fewest_reports, most_reports))
             time.sleep(chance.uniform(0, 0.02) * chance.random())
             victim = self._workers.pop(role)
             victim.kill()

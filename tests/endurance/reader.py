@@ -4,11 +4,11 @@ import gpuws
 
 from .workers import number_in
 
-_MOST_HELD = 5
+_MOST_HELD = 8
 
 
 def work(workspace, wanted, chance, report):
-    held = []
+    held = {}  # By number, so that attaching a value again does not push out those that the owner has dropped.
     while True:
         name, checkpoint = chance.choice(wanted)
         report({"begin": {}})
@@ -17,10 +17,10 @@ def work(workspace, wanted, chance, report):
         except gpuws.Error as error:
             assert isinstance(error, KeyError) or "faster than" in str(error), error
         else:
-            held.append((value, number_in(value)))
-            report({"attached": [checkpoint or name, held[-1][1]]})
+            held.setdefault(number := number_in(value), value)
+            report({"attached": [checkpoint or name, number]})
             del value
-        assert [number_in(value) for value, _ in held] == [number for _, number in held]
+        assert list(map(number_in, held.values())) == list(held), "what the reader holds has changed"
         if len(held) > _MOST_HELD:
-            del held[chance.randrange(len(held))]
+            del held[chance.choice(list(held))]
         report({"done": True})
