@@ -46,6 +46,10 @@ __all__ = [
     "xp",
 ]
 
+# Stored fingerprints and pickles name a function by its module, which must not change when a private file moves.
+for _function in (attach, load, map_chunks, pin, pinned, save, to_device, to_device_async, to_host, to_host_async):
+    _function.__module__ = __name__
+
 # Most notebooks have no native code, so these modules of `_native` are imported on first use.
 _NATIVE = {
     "adopt": "adoption",

@@ -1,5 +1,6 @@
 """The Python API, from plain scripts and from threads."""
 
+import pickle
 import textwrap
 
 import pytest
@@ -79,6 +80,11 @@ def test_threads_never_evaluate_one_name_at_the_same_time(lab):
     print(len(crowds), max(crowds))
     """
     assert run(lab, code) == "120 1"
+
+
+def test_a_stored_reference_to_a_public_function_names_no_private_module():
+    stored = pickle.dumps([gpuws.load, gpuws.to_device])
+    assert b"gpuws._" not in stored and pickle.loads(stored) == [gpuws.load, gpuws.to_device]
 
 
 def test_there_is_no_second_workspace():
