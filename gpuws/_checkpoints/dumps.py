@@ -19,7 +19,7 @@ from .checkpoints import Checkpoints, choose_saved
 from .dump_reader import Dump
 from .dump_writer import DumpWriter
 from .put_back import PutBack, Returned
-from .saved import card_for, may_hold_work, saved_copy, with_sharers_among
+from .saved import may_hold_work, saved_copy, with_sharers_among
 
 
 class Dumped(NamedTuple):
@@ -132,5 +132,5 @@ class Dumps:
 
     def _memory_for_checkpoint(self, dump: Dump, checkpoint: Checkpoint) -> dict[Span, Memory]:
         devices = self._devices(dump, checkpoint.entries)
-        wanted = [(span.nbytes, card_for(self._backend(), device)) for span, device in devices.items()]
+        wanted = [(span.nbytes, self._backend().card_for(device)) for span, device in devices.items()]
         return dict(zip(devices, self._checkpoints.room.allocate(wanted), strict=True))

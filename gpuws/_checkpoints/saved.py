@@ -22,13 +22,9 @@ def saved_copy(entry: Entry, spans: Mapping[Span, Span] | None = None) -> Entry:
     return dataclasses.replace(entry, members=members, object=held, state="live", variable=None, in_use=False)
 
 
-def card_for(backend: Backend, device: int | None) -> str:
-    return HOST_CARD if backend.name == "host" else RAM_CARD if device is None else backend.cards[device]
-
-
 def span_at(backend: Backend, address: int, nbytes: int, device: int | None) -> Span:
     """Stands for memory that is not the workspace's. The caller keeps that alive."""
-    return Span(Block(nbytes, card_for(backend, device), device or 0, address), 0, nbytes)
+    return Span(Block(nbytes, backend.card_for(device), device or 0, address), 0, nbytes)
 
 
 def gpu_of(span: Span) -> int | None:

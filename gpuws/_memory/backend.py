@@ -130,6 +130,10 @@ class Backend(ABC):
     granularity = GRANULARITY
     release_waits = False  # Whether `release` blocks while the device is busy.
 
+    def card_for(self, device: int | None) -> str:
+        """Where a buffer of that device is kept. None stands for host memory."""
+        return HOST_CARD if self.name == "host" else RAM_CARD if device is None else self.cards[device]
+
     @abstractmethod
     def serving(self, card: str) -> "Backend":
         """The backend that handles the blocks of a card. It is this one, except for `RAM_CARD`."""

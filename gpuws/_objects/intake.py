@@ -12,7 +12,7 @@ import numpy as np
 
 from .._holders.holder import Ranges
 from .._memory import pools
-from .._memory.backend import HOST_CARD, RAM_CARD, Array, Owner, bytes_layout
+from .._memory.backend import RAM_CARD, Array, Owner, bytes_layout
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._reclaim.ladder import Ladder, Need
@@ -158,8 +158,7 @@ class Intake:
         return [memory for part in batches(sizes) for memory in self._allocate(name, sizes[part], device, None)]
 
     def _allocate(self, name: str, sizes: Sequence[int], device: int | None, parts: Parts | None) -> list[Memory]:
-        backend = self._backend()
-        card = HOST_CARD if backend.name == "host" else RAM_CARD if device is None else backend.cards[device]
+        card = self._backend().card_for(device)
         attempt = functools.partial(self._blocks.allocate_together, sizes, card)
         try:
             memories = attempt()
