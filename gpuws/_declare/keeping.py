@@ -16,10 +16,9 @@ from .._store.store import Store
 from .._store.surroundings import Surroundings
 from .._units import as_word
 from .._values import conversion
-from .._values.adapters import modules
 from .declaration import Declaration, require_same_module
 from .placement import Placer
-from .results import Outcome, Results, with_notes
+from .results import Outcome, Results, models_first, with_notes
 from .turns import Turns
 
 
@@ -65,8 +64,7 @@ class Keeping:
         """Each variable is taken as if it had been written into the entry of that name. One refusal refuses all."""
         for name in names:
             self._check(name, namespace, as_object)
-        # Shared memory counts for the entry that came first, which should be the model and not its optimizer.
-        for name in sorted(names, key=lambda name: not modules.is_module(namespace[name])):
+        for name in models_first(names, namespace.__getitem__):
             with (turn := threading.Lock()):
                 self._turns.take([name], turn)
                 outcome = self._take_in(name, namespace, as_object)

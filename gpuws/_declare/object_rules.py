@@ -1,11 +1,10 @@
 """What declaring adds for objects: inputs that share their memory, inputs that were changed, and wrappings."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._errors import Error
-from .._inputs.declared_inputs import Survey
+from .._inputs.declared_inputs import Survey, root_of
 from .._inputs.resolver import Found
 from .._inputs.signature import Signature
 from .._memory.heap import Span
@@ -23,7 +22,6 @@ from .results import NewObject, Result
 
 _OWN = ""  # Among the links, the key for the object's own parameters.
 _ENTRY = "entry "  # Starts the key of a link to an entry, rather than to an input.
-_ROOT_NAME = re.compile(r"\w*")
 
 
 class Before(NamedTuple):
@@ -46,7 +44,7 @@ def wrapping_number(entry: Entry, text: str) -> int | None:
 
 def leave_out_own(survey: Survey, name: str) -> None:
     """A wrapping reads its own entry, which by the next run is the wrapped object."""
-    survey.leave_out([key for key in survey.readings if _ROOT_NAME.findall(key)[0] == name])
+    survey.leave_out([key for key in survey.readings if root_of(key) == name])
 
 
 def _inputs(survey: Survey) -> dict[str, Found]:

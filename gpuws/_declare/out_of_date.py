@@ -1,14 +1,11 @@
 """Which entries a declaration reads, and how being out of date passes from those to its own."""
 
-import re
 from collections.abc import Iterable
 
 from .._holders.holder import Ranges
-from .._inputs.declared_inputs import Survey
+from .._inputs.declared_inputs import Survey, root_of
 from .._store.entry import Entry, OutOfDate
 from .._store.store import Store
-
-_ROOT_NAME = re.compile(r"\w*")
 
 
 def entries_read(survey: Survey, store: Store) -> list[Entry]:
@@ -18,7 +15,7 @@ def entries_read(survey: Survey, store: Store) -> list[Entry]:
     found: dict[Entry, None] = {}
     arrays: list[object] = []
     for key in [*survey.readings, *survey.unopened]:
-        name = _ROOT_NAME.findall(key)[0]
+        name = root_of(key)
         if (entry := store.entry(name)) is not None and entry.is_value(namespace.get(name)):
             found[entry] = None
         elif key in survey.readings:

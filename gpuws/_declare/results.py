@@ -1,12 +1,12 @@
 """Giving a declaration's results their memory, as arrays or as objects, and making entries of them."""
 
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from .._memory.selection import LazyBackend
 from .._objects.intake import Housed, Intake
-from .._objects.recorder import Recorder, footprint_of, recording_of
+from .._objects.recorder import Recorder, footprint_of, left_out_notice, recording_of
 from .._store.entry import Entry, Origin, OutOfDate
 from .._store.held_object import HeldObject, Lineage
 from .._store.store import Placed, Store
@@ -44,6 +44,11 @@ def with_notes(status: str, notes: list[str]) -> str:
     return " ".join([status, *(f"({note})" for note in notes)])
 
 
+def models_first(names: Iterable[str], value_of: Callable[[str], object]) -> list[str]:
+    """Shared memory counts for the entry that came first, which should be the model and not its optimizer."""
+    return sorted(names, key=lambda name: not modules.is_module(value_of(name)))
+
+
 class Results:
     def __init__(
         self, store: Store, backend: LazyBackend, surroundings: Surroundings, intake: Intake, recorder: Recorder
@@ -73,8 +78,7 @@ class Results:
             sources[name] = arrays
         placed = placement.place(sources)
         results = {name: Result(name, placed[name], warnings.get(name, ())) for name in placed}
-        # Shared memory counts for the entry that came first, which should be the model and not its optimizer.
-        for name in sorted(boxes, key=lambda name: not modules.is_module(boxes[name][0])):
+        for name in models_first(boxes, lambda name: boxes[name][0]):
             results[name] = self._place_object(placement, declaration, name, boxes[name])
         return [results[name] for name in names]
 
@@ -83,8 +87,7 @@ class Results:
         housed = self._intake.take_in(name, box, placement.claim if is_new else None)
         lineage = Lineage(time.time(), was_asked_for=declaration.as_object)
         left_out = housed.parts.left_out
-        warnings = (f"{format_list(left_out, 3)} cannot be pickled, and would be left out at a restart",)
-        return Result(name, NewObject(box[0], housed, lineage), warnings if left_out else ())
+        return Result(name, NewObject(box[0], housed, lineage), (left_out_notice(left_out),) if left_out else ())
 
     def commit(
         self,

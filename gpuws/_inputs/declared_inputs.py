@@ -1,6 +1,7 @@
 """Gathering all that one declaration reads, through the notebook's functions too."""
 
 import collections
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,13 @@ from .syntax import Extent, Reads
 _READS_ANYTHING = ("eval", "exec", "globals")
 _ANYTHING = once("whatever eval reads", object)  # It has no contents, and so is never checked.
 _MOST_TEXTS = 10_000
+_ROOT_NAME = re.compile(r"\w*")
+
+
+def root_of(key: str) -> str:
+    """The variable with which an input's key starts, as `cfg` in `cfg.sizes[0]`."""
+    root: str = _ROOT_NAME.findall(key)[0]
+    return root
 
 
 class Survey:

@@ -57,15 +57,16 @@ def layout_of(source: Array) -> Layout:
 class _Bytes:
     address: int
     length: int
+    holder: object
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "data": (self.address, False), "shape": (self.length,), "typestr": "|u1"}
 
 
-def bytes_at(address: int, nbytes: int) -> Owner:
-    """View host memory that something else keeps valid."""
-    return np.asarray(_Bytes(address, nbytes))
+def bytes_at(address: int, nbytes: int, holder: object = None) -> Owner:
+    """View host memory that something else keeps valid. The view keeps `holder` alive."""
+    return np.asarray(_Bytes(address, nbytes, holder))
 
 
 @dataclass(eq=False, slots=True)

@@ -25,12 +25,16 @@ _MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def _map(descriptor: int, size: int, flags: int, address: int = 0, is_read_only: bool = False) -> int:
     protection = mmap.PROT_READ | (0 if is_read_only else mmap.PROT_WRITE)
     flags |= _MAP_FIXED if address else 0
     mapped: int = system.libc().mmap(address, size, protection, flags, descriptor, 0)
     if mapped == _MAP_FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return mapped
 
 
@@ -38,7 +42,7 @@ def new_memfd() -> int:
     """Through libc, because conda's Python is built without `os.memfd_create`."""
     descriptor: int = system.libc().memfd_create(b"gpuws", _MFD_CLOEXEC)
     if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return descriptor
 
 

@@ -45,7 +45,7 @@ def _limited_cgroups(membership: Path, mount: Path) -> list[tuple[Path, _Files]]
     return found
 
 
-def _read(path: Path) -> str:
+def _read(path: Path | str) -> str:
     # This makes fewer system calls than `open`. After each one, a thread must wait for the GIL again.
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -166,9 +166,5 @@ def private_ram() -> int:
     """The resident memory that this process shares with no other."""
     if sys.platform != "linux":
         return int(load_psutil().Process().memory_info().rss)
-    descriptor = os.open("/proc/self/statm", os.O_RDONLY)  # This runs for every cell, and psutil is slower.
-    try:
-        _, resident, shared, *_ = os.read(descriptor, 256).split()
-    finally:
-        os.close(descriptor)
+    _, resident, shared, *_ = _read("/proc/self/statm").split()  # This runs for every cell, and psutil is slower.
     return (int(resident) - int(shared)) * mmap.PAGESIZE

@@ -49,6 +49,10 @@ def recording_of(value: object, housed: Housed) -> Recording:
     return Recording(type(value).__name__, housed.parts.skeleton, tuple(housed.parts.left_out))
 
 
+def left_out_notice(paths: list[str]) -> str:
+    return f"{format_list(paths, 3)} cannot be pickled, and would be left out at a restart"
+
+
 def _has_old_definitions(footprint: Footprint) -> bool:
     return any(code.look_up(*name) is not known for name, known in footprint.definitions.items())
 
@@ -213,7 +217,6 @@ class Recorder:
         self._intake.move_in(entry.name, parts, is_new=False)
         housed = self._intake.house(entry.name, parts, entry.members, earlier.copies if earlier else {})
         if newly_left_out := [path for path in parts.left_out if path not in held.recording.left_out]:
-            paths = format_list(newly_left_out, 3)
-            self._surroundings.say_once(f"{paths} cannot be pickled, and would be left out at a restart.")
+            self._surroundings.say_once(f"{left_out_notice(newly_left_out)}.")
         self._store.objects.record(entry, recording_of(value, housed), housed.members, footprint_of(housed))
         return None

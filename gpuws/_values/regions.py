@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import Error
-from .._memory.backend import Array
+from .._memory.backend import Array, bytes_at
 
 SMALL_BYTES = 1024  # Less than this is not worth a place in the workspace.
 
@@ -50,16 +50,10 @@ def extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple
     return -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + itemsize
 
 
-class _HostBytes:
-    def __init__(self, address: int, nbytes: int, owner: object) -> None:
-        self.owner = owner
-        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
-
-
 def view_bytes(address: int, nbytes: int, device: int | None, owner: object) -> Array:
     """A writable uint8 view that keeps `owner` alive."""
     if device is None:
-        return np.asarray(_HostBytes(address, nbytes, owner))
+        return bytes_at(address, nbytes, owner)
     cupy = sys.modules.get("cupy")
     if cupy is None:
         raise Error("It has memory on a GPU, which the host backend cannot reach. Install CuPy, or move it to the CPU.")
