@@ -190,6 +190,13 @@ def test_pytorchs_error_names_the_holders_and_the_next_cell_has_the_room(sh, cel
     assert sh.value("([each() for each in alive], len(_))") == ([None, None], 4096)
 
 
+def test_releasing_a_traceback_leaves_the_magic_whole(sh):
+    sh.run("gpuws.to_device(np.ones((9, 9))[:, ::2]);")  # gpuws now has a buffer of its own, which the magic can reach.
+    sh.run("model = Net()", FAILING_STEP)
+    assert sh.attempt("%gpu result = step(model, 4096)").error
+    assert "created" in sh.run("%gpu x = [1]")
+
+
 def test_the_debugger_works_after_the_activations_are_released(sh):
     sh.run("model = Net()", FAILING_STEP)
     sh.attempt("step(model, 4096)")

@@ -254,6 +254,8 @@ def _traceback_slots(shell: Any) -> Iterator[Slot]:
         for name, value in list(variables.items()):
             if is_a(type(value), _LINKS):
                 continue  # These are among the remains, and are dealt with one reference at a time.
+            if name in code.co_freevars and is_own_frame(frame):
+                continue  # A function that gpuws goes on using, such as the magic itself, has the same cell.
             if code.co_flags & CO_OPTIMIZED:
                 shared = name in code.co_cellvars + code.co_freevars
                 yield slot(value, _overwrite_local, frame, name, value, shared=shared)
