@@ -3,6 +3,7 @@
 import ast
 import functools
 import gc
+import itertools
 import linecache
 import weakref
 from collections import ChainMap
@@ -54,6 +55,7 @@ class Recipe(NamedTuple):
         scope.update(defaults)
         for name in set(self.names) - self.reads.globals if self.is_body else ():
             scope.pop(name, None)
+        last_given = next(reversed(scope), None)
         try:
             results = self._results(scope)
         except BaseException:
@@ -67,7 +69,8 @@ class Recipe(NamedTuple):
         own = {name: scope[name] for name in needed & scope.keys() if scope[name] is not namespace.get(name, scope)}
         specials = {name: scope[name] for name in ("__name__", "__builtins__") if name in scope}
         # torch.compile adds such names to a function's globals, and needs them for as long as the function lasts.
-        specials |= {name: scope[name] for name in scope.keys() - namespace.keys() if name.startswith("__")}
+        added = itertools.takewhile(lambda name: name != last_given, reversed(scope))
+        specials |= {name: scope[name] for name in added if name not in namespace and name.startswith("__")}
         scope.clear()
         scope.update(own | specials)
         survivor, may_be_cyclic = weakref.ref(scope), any(map(callable, own.values()))

@@ -77,6 +77,7 @@ class Store:
         host = LinkHost(functools.partial(new_descriptor, backend), self.retire, release, say, say_once)
         self._link: KeeperLink = KeeperLink(settings, self._heap, self._ledger, host)
         self._bound_names: tuple[int, frozenset[str]] = (-1, frozenset())
+        self._has_kept = -1, False
         self.blocks = Blocks(self._lock, self._heap, self._ledger, self._link, backend, housekeeper)
         self.values = StoredValues(self._lock, self._heap, self._ledger, self.blocks, backend, self._unknown)
         self.objects = StoredObjects(self._lock, self._ledger, housekeeper.wake, self.retire)
@@ -139,7 +140,10 @@ class Store:
             return self._bound_names[1]
 
     def has_kept(self) -> bool:
-        return any(map(operator.attrgetter("kept"), self.current()))
+        """It is asked before every cell, so the answer stands until the next change."""
+        if self._has_kept[0] != (version := self.version):
+            self._has_kept = version, any(map(operator.attrgetter("kept"), self.current()))
+        return self._has_kept[1]
 
     def require(self, names: Iterable[object], nameless_too: bool = False) -> list[Entry]:
         """One unknown name refuses them all. `nameless_too` accepts an entry whose variable is gone."""
