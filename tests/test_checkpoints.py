@@ -259,7 +259,9 @@ def test_after_a_crash_in_the_loop_everything_is_from_one_step(lab, fault):
     assert "checkpoint latest: model, opt, schedule" in k.run(PRELUDE)
     assert k.run(SETUP, TRAINING).count("%gpu rollback goes back to checkpoint latest") == 3
     assert "may be torn" in k.refusal("%gpu checkpoint")
-    k.run("%gpu rollback --label latest~1")
+    # The older copy, whose next loss is on file. A kill during a checkpoint leaves only one, of which that is true too.
+    labels = k.value("[checkpoint.label for checkpoint in ws.snapshot().checkpoints]")
+    k.run(f"%gpu rollback --label {'latest~1' if 'latest~1' in labels else 'latest'}")
     step = k.value("schedule.last_epoch")
     assert step >= 3 and k.value("{int(state['step']) for state in opt.state.values()}") == {step}
     recorded = dict(line.split() for line in (lab.directory / "losses").read_text().splitlines())
