@@ -120,6 +120,7 @@ def test_small_arrays_share_slabs_and_never_overlap(memory):
     assert memory.heap.device_bytes == 0
 
 
+@pytest.mark.occupies_card
 def test_a_refused_request_changes_nothing(memory):
     with pytest.raises(OutOfMemory):
         memory.heap.allocate(4 * memory.backend.state(0).total_bytes, memory.backend.cards[0])

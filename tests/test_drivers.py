@@ -259,6 +259,7 @@ def test_pytorch_with_a_pluggable_allocator(lab, tmp_path):
 
 
 @gpu
+@pytest.mark.occupies_card
 def test_fft_plans_and_jaxs_pool_are_named_with_their_remedies(lab):
     require("jax")
     k = lab.kernel(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.01")

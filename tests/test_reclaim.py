@@ -57,6 +57,7 @@ def test_garbage_goes_before_anything_is_parked_and_outputs_that_cannot_help_sta
     assert k.value("_.shape") == (1 << 20,)
 
 
+@pytest.mark.occupies_card
 def test_a_full_device_costs_only_the_outputs_that_nothing_else_holds(k):
     k.run("in_use = xp.ones(1 << 20)", "xp.ones(9)", "in_use", "xp.ones(1 << 20)")
     result = k.attempt("%gpu b = np.broadcast_to(np.uint8(1), ws.snapshot().devices[0].total_bytes - (4 << 20))")
@@ -79,6 +80,7 @@ def test_when_nothing_helps_the_error_says_what_to_type(k, setting):
     assert k.value(LOCATIONS) == {"a": "device"}
 
 
+@pytest.mark.occupies_card
 def test_nothing_is_parked_if_that_would_not_be_enough(k):
     k.run("ws.capacity = '16MiB'", declare("a", 4))
     total = k.value("ws.snapshot().devices[0].total_bytes")

@@ -100,7 +100,11 @@ def test_out_may_overlap_its_source(ws):
         (lambda xp: gpuws.to_host(xp.ones(3), out=[0, 0, 0]), "writable array on the host"),
         (lambda xp: gpuws.to_host_async(xp.ones(3), out=np.broadcast_to(1.0, 3)), "writable array on the host"),
         (lambda xp: gpuws.to_device({"a": [1]}, out=xp.ones(1)), "same keys"),
-        (lambda xp: gpuws.to_device(np.broadcast_to(1, 1 << 45)), "No room|RAM available"),
+        pytest.param(
+            lambda xp: gpuws.to_device(np.broadcast_to(1, 1 << 45)),
+            "No room|RAM available",
+            marks=pytest.mark.occupies_card,
+        ),
         (lambda xp: gpuws.map_chunks(np.ones(3), abs), "function comes first"),
         (lambda xp: gpuws.map_chunks(abs, np.float32(1)), "at least one axis"),
         (lambda xp: gpuws.map_chunks(abs, np.ones(3), rows=0), "rows must be"),

@@ -147,6 +147,7 @@ def test_trim_leaves_outputs_alone_if_history_is_not_to_be_released(sh):
     assert sh.value("alive()") is None
 
 
+@pytest.mark.occupies_card
 def test_the_ladder_releases_a_shown_model_of_many_small_tensors(sh):
     sh.run("model = Net(); alive = weakref.ref(model)", "model", "del model")
     result = sh.attempt("%gpu b = np.broadcast_to(np.uint8(1), ws.snapshot().devices[0].total_bytes - (4 << 20))")
@@ -177,6 +178,7 @@ alive = []
 
 
 @pytest.mark.parametrize("cell", ["step(model, 4096)", "%gpu result = step(model, 4096)"])
+@pytest.mark.occupies_card
 def test_pytorchs_error_names_the_holders_and_the_next_cell_has_the_room(sh, cell):
     sh.run("%gpu model = Net()", "opt = torch.optim.AdamW(model.parameters())", "train(model, opt)", FAILING_STEP)
     sh.run("batch(4096)")
@@ -190,6 +192,7 @@ def test_pytorchs_error_names_the_holders_and_the_next_cell_has_the_room(sh, cel
     assert sh.value("([each() for each in alive], len(_))") == ([None, None], 4096)
 
 
+@pytest.mark.occupies_card
 def test_releasing_a_traceback_leaves_the_magic_whole(sh):
     sh.run("gpuws.to_device(np.ones((9, 9))[:, ::2]);")  # gpuws now has a buffer of its own, which the magic can reach.
     sh.run("model = Net()", FAILING_STEP)
@@ -197,6 +200,7 @@ def test_releasing_a_traceback_leaves_the_magic_whole(sh):
     assert "created" in sh.run("%gpu x = [1]")
 
 
+@pytest.mark.occupies_card
 def test_the_debugger_works_after_the_activations_are_released(sh):
     sh.run("model = Net()", FAILING_STEP)
     sh.attempt("step(model, 4096)")
