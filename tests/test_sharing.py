@@ -217,12 +217,14 @@ def test_a_reader_that_writes_harms_only_itself(their_lab, owner, reader):
     assert owner.value("total(x)") == reader.value("total(x)") == LARGE
 
 
-def test_twenty_readers_at_once(their_lab, owner):
+def test_twenty_readers_at_once(their_lab, owner, request):
     owner.run(f"%gpu x = xp.ones({LARGE}, 'u1')")
     readers = [their_lab.spawn("-c", READER) for _ in range(20)]
+    for each in readers:
+        request.addfinalizer(each.kill)  # After a failure their loans would fail the tests that follow.
     assert [ask(each, TOTAL) for each in readers] == [str(LARGE)] * 20
     assert owner.value("len(row('x').readers)") == 20
-    assert ask(readers[0], "len(gpuws.workspace().snapshot().arrays[0].readers)") == "19"
+    eventually(lambda: ask(readers[0], "len(gpuws.workspace().snapshot().arrays[0].readers)") == "19")
     for each in readers[10:]:
         kill(each.pid)
     owner.run("x += 1; total(x);", "%gpu free x")
