@@ -26,6 +26,7 @@ class Declaration(NamedTuple):
     is_refresh: bool = False  # Being out of date then rebuilds, and `fresh` only permits the loss of changes.
     as_object: bool = False  # Hold even what would convert to arrays as what it is.
     on_cluster: bool = False  # The values are Dask arrays, whose chunks the workers are to hold.
+    once: bool = False  # Evaluate again only if the text changes. It implies `keep`.
 
 
 def require_same_module(entry: Entry, module: str) -> None:

@@ -99,7 +99,7 @@ class Declarer:
                 left_out = reuse.leave_out_unread(declaration, standing, survey)
                 sources = out_of_date.entries_read(survey, self._store)
                 declared = self._store.names() if standing else []
-                rebuilds_on_edit = self._settings.on_code_change == "rebuild"
+                rebuilds_on_edit = True
                 context = Context(declared, sources, rebuilds_on_edit, self._objects.broken_link)
                 verdict = reuse.judge(declaration, standing, survey, context)
                 self._protect_work(declaration, standing, verdict)

@@ -58,7 +58,8 @@ class Declarations:
     def _carry_out(self, declaration: Declaration, flags: Flags, quiet: bool) -> None:
         namespace = self._shell.user_ns
         declaration = declaration._replace(
-            keep=flags.keep,
+            keep=flags.keep or flags.once,
+            once=flags.once,
             fresh=flags.fresh,
             device=flags.device,
             watch=paths_to_watch(flags.watch),

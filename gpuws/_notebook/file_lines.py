@@ -17,7 +17,7 @@ USAGES = {
     "load": "%gpu load [--keep] [--fresh] [--torch] [--device N] NAME PATH [--key MEMBER]",
     "save": "%gpu save NAME PATH [--compress]",
 }
-FLAGS = {"load": ("--keep", "--fresh", "--device", "--watch", "--key", "--torch"), "save": ("--compress",)}
+FLAGS = {"load": ("--keep", "--once", "--fresh", "--device", "--watch", "--key", "--torch"), "save": ("--compress",)}
 _LEADING_FLAG = r"(?:--device[= ]\s*\d+|--watch[= ]\s*\S+|--(?!watch)[a-z]+)"
 _COMMAND = re.compile(rf"\s*(?:{_LEADING_FLAG}\s+)*(load|save)(?:\s*$|{parsing.NOT_DECLARED})")
 

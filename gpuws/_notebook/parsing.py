@@ -12,14 +12,14 @@ from .._units import is_name
 from . import words
 from .continuation import without_comment
 
-DECLARATION_FLAGS = ("--keep", "--fresh", "--object", "--cluster", "--device", "--watch")
+DECLARATION_FLAGS = ("--keep", "--once", "--fresh", "--object", "--cluster", "--device", "--watch")
 CELL_SUBCOMMANDS = ("build", "kernel")
-LATE_FLAG = re.compile(r"\s(--keep|--fresh|--object|--cluster|--device[= ]\d+|--watch[= ]\S+)$")
+LATE_FLAG = re.compile(r"\s(--keep|--once|--fresh|--object|--cluster|--device[= ]\d+|--watch[= ]\S+)$")
 # A subcommand's word may also be a name that is being declared. This follows the word only if it is not.
 NOT_DECLARED = r"\s+(?![\s=,:]|\W{1,2}=)"
 
 _FLAG = re.compile(r"\s*(-[^\s=]*)(?:=(\S*))?")
-_SWITCHES = {"--keep": "keep", "--fresh": "fresh", "--object": "as_object", "--cluster": "on_cluster"}
+_SWITCHES = {"--keep": "keep", "--once": "once", "--fresh": "fresh", "--object": "as_object", "--cluster": "on_cluster"}
 _WORD = re.compile(r"\s*(\S+)")
 _NAME = re.compile(r"""(?P<quoted>'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")(?![^\s,])|[^\s,]+""")
 
@@ -31,6 +31,7 @@ class Flags(NamedTuple):
     watch: tuple[str, ...] = ()
     as_object: bool = False
     on_cluster: bool = False
+    once: bool = False
 
 
 def strip_ending(line: str) -> tuple[str, bool]:

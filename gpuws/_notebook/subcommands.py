@@ -10,11 +10,13 @@ from .._api.runtime import Runtime
 from .._api.workspace import GPUWorkspace
 from .._declare.results import Outcome
 from .._errors import Error
-from .._report import doctor, readers, torn
+from .._report import doctor, readers
 from .._sharing import workspaces
 from .._units import format_list, format_size, printable
 from . import parsing, tables
 from .help_text import HELP
+from .keep_lines import keep
+from .restore_lines import restore
 from .status_lines import MOST_LINES, status_line
 
 
@@ -121,45 +123,8 @@ class Subcommands:
         for line in readers.left_behind(self._store, names)[:MOST_LINES]:
             print(printable(line))
 
-    def _keep(self, *given: str, flags: set[str]) -> None:
-        self._store.refresh()  # A sweep now would say that the workspace still holds what is about to be replaced.
-        if "--all" in flags:
-            self._keep_all()
-            return
-        namespace, names = self._shell.user_ns, list(dict.fromkeys(given))
-        ordinary = [
-            name
-            for name in names
-            if name in namespace and not ((entry := self._store.entry(name)) and entry.is_exactly(namespace[name]))
-        ]
-        marked = [name for name in names if name not in ordinary]
-        self._store.require(marked)  # Nothing changes if any name or value is refused.
-        self._take_in(ordinary, "--object" in flags)
-        self._mark_kept(marked)
-
-    def _keep_all(self) -> None:
-        marked = [
-            entry.name
-            for entry in self._store.current()
-            if not (entry.is_waiting or entry.has_lost_name() or entry.attached)
-        ]
-        selection = self._runtime.keeping.select_all(self._shell.user_ns)
-        self._take_in(selection.objects, as_object=True)
-        self._take_in(selection.arrays, as_object=False)
-        self._mark_kept([name for name in marked if name not in (*selection.objects, *selection.arrays)])
-        for name, reason in selection.skipped.items():
-            print(f"skipped {name}: {printable(reason)}")
-        if not (marked or any(selection)):
-            print("no variable holds device memory")
-
-    def _take_in(self, names: list[str], as_object: bool) -> None:
-        for outcome in self._runtime.keeping.keep(names, self._shell.user_ns, as_object):
-            print(status_line(self._overview, outcome))
-
-    def _mark_kept(self, names: list[str]) -> None:
-        if names:
-            self._ws.keep(*names)
-            print(f"kept {format_list(names, 10)}")
+    def _keep(self, *names: str, flags: set[str]) -> None:
+        keep(self._ws, self._runtime, self._shell.user_ns, list(names), "--all" in flags, "--object" in flags)
 
     def _unkeep(self, *names: str) -> None:
         self._ws.unkeep(*names)
@@ -170,26 +135,7 @@ class Subcommands:
             print(f"dropped {format_list(gone, 10)}, which had no variable")
 
     def _restore(self, *names: str) -> None:
-        self._store.refresh()
-        live = {entry.name: entry.is_bound() for entry in self._store.require(names) if not entry.is_waiting}
-        notices = {entry.name: (torn.notice(self._store, entry),) for entry in self._store.current() if entry.torn}
-        restored = self._ws.restore(*names)
-        current = {entry.name: entry for entry in self._store.current()}
-        for name in list(restored)[:MOST_LINES]:
-            is_doubtful = current[name].rescued and not current[name].object
-            status = "reattached (rescued, possibly half-written)" if is_doubtful else "reattached"
-            if name in live:
-                status = "already live" if live[name] else "already live, and bound again"
-                status += "; accepted as it is" if notices.pop(name, None) else ""
-            print(status_line(self._overview, Outcome(current[name], None, status, notices.get(name, ()))))
-        if len(restored) > MOST_LINES:
-            print(f"and {len(restored) - MOST_LINES} more")
-        waiting = [] if names else [name for name, entry in current.items() if entry.is_waiting]
-        skipped = [name for name in waiting if name in self._shell.user_ns]
-        if skipped:
-            print(f"still waiting, as the name is in use: {format_list(skipped)}. %gpu restore NAME overwrites it.")
-        elif not restored and not waiting:
-            print("nothing is waiting")
+        restore(self._ws, self._runtime, self._shell.user_ns, list(names))
 
     def _refresh(self, *names: str, flags: set[str]) -> None:
         is_idle = True

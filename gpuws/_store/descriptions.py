@@ -110,7 +110,8 @@ def _shape_and_dtype(members: list[Message]) -> Message:
 def _reuse_facts(entry: Entry) -> Message:
     """The first release passes over these, as it does over the signature's newer fields."""
     origin = entry.origin
-    return {"version": _REUSE_VERSION, "source": origin.source, "reads": origin.reads, "out_of_date": entry.out_of_date}
+    facts = {"source": origin.source, "reads": origin.reads, "once": origin.once, "out_of_date": entry.out_of_date}
+    return {"version": _REUSE_VERSION, **facts}
 
 
 def _with_reuse_facts(entry: Entry, facts: Message | None) -> Entry:
@@ -118,7 +119,8 @@ def _with_reuse_facts(entry: Entry, facts: Message | None) -> Entry:
         if facts["version"] != _REUSE_VERSION:
             raise Unreadable
         source = facts["source"] and Source(tuple(facts["source"][0]), facts["source"][1])
-        entry.origin = entry.origin._replace(source=source, reads=tuple(map(tuple, facts["reads"])))
+        reads, once = tuple(map(tuple, facts["reads"])), bool(facts.get("once"))
+        entry.origin = entry.origin._replace(source=source, reads=reads, once=once)
         entry.out_of_date = facts["out_of_date"] and OutOfDate(*facts["out_of_date"])
     return entry
 

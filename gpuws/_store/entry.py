@@ -80,6 +80,7 @@ class Origin(NamedTuple):
     cell: int | None = None
     source: Source | None = None
     reads: tuple[tuple[str, str], ...] = ()  # The name and id of each entry that it was declared from.
+    once: bool = False  # Its inputs are not looked at, so its declaration might not make it again.
 
 
 class LastUse(NamedTuple):

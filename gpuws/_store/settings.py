@@ -73,10 +73,6 @@ def _backend(value: Any) -> str:
     return str(value).lower()
 
 
-def _reuse_or_rebuild(value: Any) -> str:
-    return {"reuse": "reuse", "rebuild": "rebuild"}[str(value).lower()]
-
-
 def _size(value: Any) -> int | None:
     if value is None or str(value).lower() == "none":
         return None
@@ -177,13 +173,6 @@ class WorkspaceSettings(Configurable):
         "a size such as '4GiB', 0, or None",
         lambda: system.total_ram() // 2,
         "A cap on the host memory that gpuws page-locks.",
-    )
-    on_code_change = Setting(
-        "GPUWS_ON_CODE_CHANGE",
-        _reuse_or_rebuild,
-        "reuse or rebuild",
-        lambda: "reuse",
-        "What a declaration does when code that it calls was edited. reuse marks the entry as out of date.",
     )
     release_history = _switch(
         "GPUWS_RELEASE_HISTORY", "Let go of old outputs and tracebacks that keep a dropped array alive."

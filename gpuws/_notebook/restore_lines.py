@@ -1,0 +1,32 @@
+"""`%gpu restore`."""
+
+from .._api.runtime import Runtime
+from .._api.workspace import GPUWorkspace
+from .._declare.results import Outcome
+from .._report import torn
+from .._store.entry import Namespace
+from .._units import format_list
+from .status_lines import MOST_LINES, status_line
+
+
+def restore(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace, names: list[str]) -> None:
+    runtime.store.refresh()
+    live = {entry.name: entry.is_bound() for entry in runtime.store.require(names) if not entry.is_waiting}
+    notices = {entry.name: (torn.notice(runtime.store, entry),) for entry in runtime.store.current() if entry.torn}
+    restored = ws.restore(*names)
+    current = {entry.name: entry for entry in runtime.store.current()}
+    for name in list(restored)[:MOST_LINES]:
+        is_doubtful = current[name].rescued and not current[name].object
+        status = "reattached (rescued, possibly half-written)" if is_doubtful else "reattached"
+        if name in live:
+            status = "already live" if live[name] else "already live, and bound again"
+            status += "; accepted as it is" if notices.pop(name, None) else ""
+        print(status_line(runtime.overview, Outcome(current[name], None, status, notices.get(name, ()))))
+    if len(restored) > MOST_LINES:
+        print(f"and {len(restored) - MOST_LINES} more")
+    waiting = [] if names else [name for name, entry in current.items() if entry.is_waiting]
+    skipped = [name for name in waiting if name in namespace]
+    if skipped:
+        print(f"still waiting, as the name is in use: {format_list(skipped)}. %gpu restore NAME overwrites it.")
+    elif not restored and not waiting:
+        print("nothing is waiting")
