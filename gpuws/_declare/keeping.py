@@ -72,7 +72,9 @@ class Keeping:
 
     def _check(self, name: str, namespace: Namespace, as_object: bool) -> None:
         self._backend().require_no_fatal_error()
-        if as_object or conversion.sources_unless_object(name, namespace[name], self._backend().xp) is None:
+        if not as_object:
+            conversion.refuse_slip(name, namespace[name])
+        if as_object or not conversion.becomes_arrays(namespace[name]):
             self._intake.take_apart(name, namespace[name])
         if (old := self._store.entry(name)) is not None:
             _require_replaceable(old)
@@ -114,7 +116,7 @@ class Keeping:
             # A copy would cut an array off from its views, which holding it as an object does not.
             is_shared = any(other != name and not addresses.isdisjoint(held) for other, (held, _) in holdings.items())
             is_array = type(namespace[name]) is backend.xp.ndarray and not is_shared
-            is_array = is_array and conversion.sources_unless_object(name, namespace[name], backend.xp) is not None
+            is_array = is_array and conversion.becomes_arrays(namespace[name])
             try:
                 self._check(name, namespace, not is_array)
                 (selection.arrays if is_array else selection.objects).append(name)

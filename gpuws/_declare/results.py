@@ -11,8 +11,7 @@ from .._store.entry import Entry, Origin, OutOfDate
 from .._store.held_object import HeldObject, Lineage
 from .._store.store import Placed, Store
 from .._store.surroundings import Surroundings
-from .._units import format_list
-from .._values import conversion, losses
+from .._values import conversion
 from .._values.adapters import modules
 from . import out_of_date
 from .declaration import Declaration
@@ -63,21 +62,16 @@ class Results:
         self, placement: Placement, declaration: Declaration, names: list[str], values: list[object]
     ) -> list[Result]:
         """Empties `values`: memory can be taken over or moved only if nothing else refers to it."""
-        flag = "as_object=True" if declaration.namespace is None else "--object"
-        sources, boxes, warnings = {}, {}, {}
+        sources, boxes = {}, {}
         for name in names:
             box = [values.pop(0)]
-            arrays = (
-                None if declaration.as_object else conversion.sources_unless_object(name, box[0], self._backend().xp)
-            )
-            if arrays is None:
+            if not declaration.as_object:
+                conversion.refuse_slip(name, box[0])
+            if not declaration.as_object and conversion.becomes_arrays(box[0]):
+                sources[name] = conversion.sources_of(name, box.pop(), self._backend().xp)
+            else:
                 boxes[name] = box
-                continue
-            if dropped := losses.dropped_by_conversion(box.pop()):
-                warnings[name] = (f"converting dropped {format_list(dropped)}; {flag} keeps it as it is",)
-            sources[name] = arrays
-        placed = placement.place(sources)
-        results = {name: Result(name, placed[name], warnings.get(name, ())) for name in placed}
+        results = {name: Result(name, placed) for name, placed in placement.place(sources).items()}
         for name in models_first(boxes, lambda name: boxes[name][0]):
             results[name] = self._place_object(placement, declaration, name, boxes[name])
         return [results[name] for name in names]

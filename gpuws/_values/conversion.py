@@ -1,4 +1,4 @@
-"""Turning what an expression gave into arrays that a GPU can hold, or saying why not."""
+"""Which values become arrays on the device, and reading any library's data as arrays that a GPU can hold."""
 
 import ctypes
 import functools
@@ -11,15 +11,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .. import _origins as origins
 from .._errors import Error
 from .._files.stored import is_stored
 from .._memory import dtypes, foreign
 from .._memory.backend import Array, Layout
 from .._units import plural
-from . import losses
-from .adapters import modules
 
 Key: TypeAlias = str | int | None  # None where the value is a single array.
+
+_NUMBERS = (bool, int, float, complex)
+_ARRAYS_IN_FILES = (("h5py", "Dataset"), ("zarr", "Array"))
 
 # These are nearly always mistakes, so they are held only on request.
 _SLIPS: tuple[tuple[Any, str], ...] = (
@@ -64,18 +66,33 @@ def slip_in(value: object) -> str | None:
     return next((words for kinds, words in _SLIPS if isinstance(value, kinds)), None)
 
 
-def sources_unless_object(name: str, value: Any, xp: ModuleType) -> dict[Key, Array] | None:
-    """Like `sources_of`, but None for a value that is to be held as an object."""
+def refuse_slip(name: str, value: object) -> None:
     if slip := slip_in(value):
         raise Error(f"{name} would be {slip} If that is meant, --object or as_object=True holds it as it is.")
-    if modules.is_module(value) or losses.has_text(value):
-        return None
-    try:
-        return sources_of(name, value, xp)
-    except MemoryError:
-        raise
-    except Exception:  # NumPy tries any object's `__len__` and `__getitem__`, which may raise anything.
-        return None
+
+
+def becomes_arrays(value: Any) -> bool:
+    """Whether this is a plain array, a flat dict of them or a number. Every other value stays what it is."""
+    if type(value) is dict:
+        has_plain_keys = all(type(key) in (str, int, np.str_) or isinstance(key, np.integer) for key in value)
+        return bool(value) and has_plain_keys and all(map(_is_plain_array, value.values()))
+    if type(value) in _NUMBERS or isinstance(value, np.generic):
+        value = np.asarray(value)
+    return _is_plain_array(value)
+
+
+def _is_plain_array(value: Any) -> bool:
+    """A subclass, such as a masked array, is not plain: its elements are not all that there is to it."""
+    if is_stored(value):
+        return True
+    kind = type(value)
+    family = foreign.family_of(kind)
+    is_array = (
+        kind in (np.ndarray, np.memmap, origins.library_class("cupy", "ndarray"))
+        or (family is not None and family.label == "Numba device array")
+        or any(issubclass(kind, origins.library_class(*where)) for where in _ARRAYS_IN_FILES)
+    )
+    return is_array and dtypes.remedy_for(value.dtype) is None
 
 
 def requested_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:
@@ -107,11 +124,11 @@ def _array(label: str, value: Any, xp: ModuleType) -> Array:
     if is_stored(value):  # From %gpu load, which reads it straight into its block.
         return value
     if isinstance(value, np.ma.MaskedArray):
-        raise Error(f"{label} is a masked array, and would lose its mask. Use .filled(...), or declare both parts.")
+        raise Error(f"{label} is a masked array, and would lose its mask. Use .filled(...), or a dict of both parts.")
     if isinstance(value, Mapping):
         raise Error(f"{label} is a dict inside a dict. Flatten it, with keys such as 'layer.weight'.")
     if isinstance(value, tuple) and any(foreign.family_of(type(item)) and item.ndim for item in value):
-        raise Error(f"{label} would be a tuple of arrays. Unpack it (%gpu a, b = ...), or make it a dict.")
+        raise Error(f"{label} would be a tuple of arrays. Stack them, or make it a dict.")
     try:
         array = foreign.as_native(value, xp)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -137,7 +154,7 @@ def _on_host(value: Any, xp: ModuleType) -> Any:
 def _from_python(label: str, value: Any, xp: ModuleType) -> Array:
     kind = type(value).__name__
     if hasattr(value, "toarray"):
-        raise Error(f"{label} is a sparse {kind}. Use .toarray(), or declare a dict of its parts.")
+        raise Error(f"{label} is a sparse {kind}. Use .toarray(), or a dict of its parts.")
     if not isinstance(value, list | tuple):
         array = np.asarray(value)
         if array.dtype.kind in "OUS" and not hasattr(value, "__array__"):
