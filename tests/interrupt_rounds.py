@@ -126,7 +126,7 @@ def main():
             attempt(line)
             check(locks)
         gpu("free --all")
-    other = threading.Thread(target=ws.declare, args=("a", lambda: [1]), daemon=True)
+    other = threading.Thread(target=ws.declare, args=("a", lambda: np.array([1])), daemon=True)
     other.start()
     other.join(20)
     assert not other.is_alive(), "the name's turn never ended"

@@ -74,7 +74,7 @@ def test_threads_never_evaluate_one_name_at_the_same_time(lab):
     inside, crowds = [], []
     def make():
         inside.append(1); threading.Event().wait(0.002); crowds.append(len(inside)); inside.pop()
-        return [1]
+        return xp.ones(1)
     threads = [threading.Thread(target=lambda: [ws.declare("x", make, fresh=True) for _ in range(40)]) for _ in "abc"]
     [t.start() for t in threads]; [t.join() for t in threads]
     print(len(crowds), max(crowds))

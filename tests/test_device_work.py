@@ -30,7 +30,12 @@ def test_a_dropped_array_is_pending_until_earlier_work_ends(k, meter, latched):
 
 
 def test_a_range_of_a_slab_is_not_reused_under_running_work(k):
-    k.run("from latch import Latch", "%gpu neighbour = [1]", "%gpu a = xp.zeros(999, 'u1')", "latch = Latch(a); del a")
+    k.run(
+        "from latch import Latch",
+        "%gpu neighbour = np.array([1])",
+        "%gpu a = xp.zeros(999, 'u1')",
+        "latch = Latch(a); del a",
+    )
     k.run("%gpu b = xp.zeros(999, 'u1')", "latch.open()")
     assert k.value("int(b.max())") == 0
 

@@ -20,7 +20,7 @@ LANES = KINDS * (2 if os.cpu_count() >= 8 else 1)  # Most of a round on a GPU is
 @pytest.mark.timeout(300 + KILLS)
 def test_kills_at_random_moments_lose_nothing_and_leak_nothing(lab):
     meter = Meter()
-    lab.script("import gpuws; gpuws.workspace().declare('a', lambda: [1], keep=True)", GPUWS_WORKSPACE="anchor")
+    lab.script("import gpuws; gpuws.workspace().declare('a', lambda: 1, keep=True)", GPUWS_WORKSPACE="anchor")
     keeper, runs = psutil.Process(lab.keeper()), {}
     for lane, kind in enumerate(LANES):
         share, name = len(range(lane, KILLS, len(LANES))), f"lane{lane}"

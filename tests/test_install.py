@@ -54,7 +54,7 @@ def test_the_tour_and_the_model_example_run_and_every_file_is_there(lab, sources
     assert package.startswith(str(tmp_path))
     assert {"py.typed", "gpuws.cuh", *os.listdir(ROOT / "nbextension")} <= set(names)
     assert "backend" in run("gpuws", "doctor")
-    assert "created" in run("ipython", "--ext=gpuws", "-c", "%gpu a = [1]")
+    assert "created" in run("ipython", "--ext=gpuws", "-c", "%gpu a = xp.asarray([1])")
     run("jupyter", "nbconvert", "--execute", "--to=notebook", f"--output-dir={tmp_path}", ROOT / "notebooks/tour.ipynb")
     assert "reused (modified" in str(nbformat.read(tmp_path / "tour.ipynb", as_version=4))
     run("jupyter", "nbconvert", "--to=html", "tour.ipynb")
@@ -103,7 +103,7 @@ def test_it_installs_beside_colabs_pins_and_runs_the_tour_and_a_restart(lab, sou
     failed = [r.traceback for r, cell in zip(results, cells, strict=True) if r.error and not cell.metadata.get("tags")]
     said = "".join(result.text for result in results)
     assert failed == [] and "reused (modified" in said and "Please report this" not in said
-    k.run(LOAD, "%gpu free --all", "%gpu --keep kept = [1]\n%gpu plain = [2]", "kept += 1")
+    k.run(LOAD, "%gpu free --all", "%gpu --keep kept = xp.asarray([1])\n%gpu plain = xp.asarray([2])", "kept += 1")
     assert k.value("gpuws.__file__").startswith(str(tmp_path)) and "%gpu why kept" in k.complete("%gpu why ke")
     k.run("import weakref; x = gpuws.xp.ones(9); alive = weakref.ref(x)", "x")
     k.run(*k.value("[holder.release for holder in ws.why('x').holders]"))

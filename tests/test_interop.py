@@ -41,11 +41,14 @@ def test_pytorch_tensors_can_be_declared_and_read(framework_kernel):
     k.run(f"import torch; t = torch.arange(4.0, device={'cuda' if ON_GPU else 'cpu'!r}, requires_grad=True)")
     k.run("%gpu x = t * 2", "%gpu on_host = torch.ones(2, 3).T", "%gpu w = torch.nn.Linear(2, 3).state_dict()")
     assert k.value("(x.tolist(), on_host.shape, sorted(w))") == ([0, 2, 4, 6], (3, 2), ["bias", "weight"])
+    assert k.value("[type(each).__name__ for each in (x, on_host, w)]") == ["Tensor", "Tensor", "OrderedDict"]
+    assert k.value("x.device == t.device and on_host.device.type == 'cpu'")
     assert k.run("%gpu x = t * 2").endswith("reused")
     assert "rebuilt (t changed)" in k.run("t.data[0] = 1", "%gpu x = t * 2")
-    assert "bfloat16" in k.run("%gpu half = (t / 3).to(torch.bfloat16)")
+    assert "bfloat16" in k.run("%gpu half = gpuws.to_device((t / 3).to(torch.bfloat16))")
     assert k.value("half.view('i2').tolist() == (t / 3).to(torch.bfloat16).view(torch.int16).tolist()")
     assert k.run("%gpu sparse = torch.eye(2).to_sparse()").endswith("created") and k.value("sparse.is_sparse")
+    k.run("%gpu free x", "%gpu x = gpuws.to_device(t * 2)")
     k.run("model = torch.nn.Module(); model.register_buffer('b', torch.from_dlpack(x)[1:]); del x")
     assert k.value("[(h.path, h.what) for h in ws.why('x').holders]") == [('model._buffers["b"]', "a PyTorch tensor")]
 
@@ -77,7 +80,7 @@ def test_jax_arrays_can_be_declared_and_read(framework_kernel):
     require("jax")
     k = framework_kernel
     k.attempt("import jax.numpy as jnp; j = jnp.arange(4); (j * 2, j.at[0].set(1), j.astype(jnp.bfloat16));")
-    k.run("%gpu x = j * 2", "%gpu half = j.astype(jnp.bfloat16)")
-    assert k.value("(x.tolist(), type(x) is xp.ndarray, row('half').dtype)") == ([0, 2, 4, 6], True, "bfloat16")
+    k.run("%gpu x = j * 2", "%gpu half = gpuws.to_device(j.astype(jnp.bfloat16))")
+    assert k.value("(x.tolist(), type(x) is type(j), row('half').dtype)") == ([0, 2, 4, 6], True, "bfloat16")
     assert k.run("j = jnp.arange(4)", "%gpu x = j * 2").endswith("reused")
     assert k.run("j = j.at[0].set(1)", "%gpu x = j * 2").endswith("rebuilt (j changed)")

@@ -57,7 +57,7 @@ def test_hidden_references_do_not_keep_a_dropped_array(k, meter, cells):
 
 
 def test_an_errors_message_outlives_the_array_beside_it(k):
-    k.attempt("%gpu x = [1]\nraise ValueError('bad input', x)")
+    k.attempt("%gpu x = np.array([1])\nraise ValueError('bad input', x)")
     k.run("del x")
     assert k.value("sys.last_value.args") == ("bad input", "<an array that gpuws has released>")
 
@@ -97,9 +97,9 @@ def test_a_script_that_was_run_does_not_keep_it(k, meter, tmp_path):
     [
         ("w = ws.declare('w', make)", "w", "del w"),
         ("box = {'w': ws.declare('w', make)}", "box['w']", "box.clear()"),
-        ("%gpu w = {'big': make(), 'small': [1]}", "w['big']", "del w['big']"),
-        ("%gpu w = {'big': make(), 'small': [1]}", "w", "del w"),
-        ("%gpu w = make()", "w", "%gpu w = [1]"),
+        ("%gpu w = {'big': make(), 'small': np.array([1])}", "w['big']", "del w['big']"),
+        ("%gpu w = {'big': make(), 'small': np.array([1])}", "w", "del w"),
+        ("%gpu w = make()", "w", "%gpu w = np.array([1])"),
     ],
 )
 def test_other_ways_to_own_an_array_end_the_same(k, meter, declare, show, drop):
@@ -110,7 +110,7 @@ def test_other_ways_to_own_an_array_end_the_same(k, meter, declare, show, drop):
 
 
 def test_a_global_that_a_scripts_function_needs_is_left_and_named(k, tmp_path):
-    script = "import gpuws\nx = gpuws.workspace().declare('x', lambda: [5])\ndef g(): return x\ndef f(): return g()"
+    script = "import gpuws\nx = gpuws.workspace().declare('x', lambda: 5)\ndef g(): return x\ndef f(): return g()"
     (tmp_path / "needs.py").write_text(script)
     k.run("%run needs.py", "del x, g")
     assert k.value("f().tolist()") == [5]
@@ -119,13 +119,13 @@ def test_a_global_that_a_scripts_function_needs_is_left_and_named(k, tmp_path):
 
 
 def test_a_hook_does_not_wait_for_a_fence_that_cannot_be_made(k):
-    k.run("%gpu x = [1]", "tries = []; internals.backend().fence = tries.append", "del x", "pass")
+    k.run("%gpu x = np.array([1])", "tries = []; internals.backend().fence = tries.append", "del x", "pass")
     assert k.value("(row('x').location, len(tries) < 50)") == ("pending", True)
     k.run("del internals.backend().fence")
 
 
 def test_shell_commands_cost_no_slabs(k):
-    k.run(*(f"!true\n%gpu a{number} = [1]" for number in range(4)))
+    k.run(*(f"!true\n%gpu a{number} = np.array([1])" for number in range(4)))
     assert k.value("settled().device_bytes") == 2 << 20
 
 

@@ -136,7 +136,7 @@ def test_adopted_memory_is_listed_by_name_and_a_failing_free_is_reported(k, buil
 
 def test_what_is_not_device_memory_of_that_size_is_refused(lib, ws):
     start, freed = lib.make(MiB), []
-    declared = ws.declare("declared", lambda: [1.0])
+    declared = ws.declare("declared", lambda: np.array([1.0]))
     others = [np.ones(9).ctypes.data, gpuws.pinned(9).ctypes.data] if BACKEND == "cuda" else []
     for given, shape, message in (
         *((other, 1, "not the address of 4 B") for other in (0, -8, 1 << 70, 1 << 46, *others)),

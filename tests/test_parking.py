@@ -42,8 +42,11 @@ def test_without_room_it_stays_parked_and_still_works(k):
 
 
 def test_small_arrays_move_with_their_slab_and_new_ones_avoid_it(k):
-    assert k.run("%gpu x = [1]\n%gpu y = [2]", "%gpu park x") == "parked x; also y, as small arrays share a block"
-    k.run("%gpu z = [3]")
+    assert (
+        k.run("%gpu x = np.array([1])\n%gpu y = np.array([2])", "%gpu park x")
+        == "parked x; also y, as small arrays share a block"
+    )
+    k.run("%gpu z = np.array([3])")
     assert k.value("[a.location for a in settled().arrays]") == ["parked", "parked", "device"]
 
 
@@ -52,7 +55,7 @@ def test_an_array_stays_parked_over_a_crash_and_a_waiting_one_can_be_parked(lab)
     k = lab.kernel()
     k.run(DECLARE, "%gpu park x", "ws['x'][0] = 7", DECLARE.replace("x =", "y ="))
     k.restart(crash=True)
-    k.run(PRELUDE, "%gpu warm = [1]")
+    k.run(PRELUDE, "%gpu warm = np.array([1])")
     meter = Meter()
     k.run("%gpu park y")
     assert meter.arrays() == -1

@@ -52,10 +52,10 @@ def test_the_manual_draws_the_states_that_the_code_has():
 
 
 @pytest.mark.parametrize(
-    ("ending", "state"), [("del x", "live"), ("%gpu free x", "freed"), ("%gpu x = [5]", "replaced")]
+    ("ending", "state"), [("del x", "live"), ("%gpu free x", "freed"), ("%gpu x = np.array([5])", "replaced")]
 )
 def test_an_entry_is_released_only_with_its_last_view(sh, ending, state):
-    sh.run("%gpu x = [1, 2]", "entry, view = internals.entry('x'), x[1:]", ending)
+    sh.run("%gpu x = np.array([1, 2])", "entry, view = internals.entry('x'), x[1:]", ending)
     assert sh.value("(entry.state, view.tolist())") == (state, [2])
     sh.run("del view", "settled();")
     assert sh.value("entry.state") == "released"
@@ -97,7 +97,8 @@ def test_a_release_that_fails_halfway_repeats_none_and_loses_no_other(lab):
     deadline = time.monotonic() + 20
     while len(released) < 4 and time.monotonic() < deadline: internals.await_housekeeping()
     state = ws.snapshot()
-    print(len(released), len(set(released)), state.device_bytes >> 20, state.arrays, ws.declare("b", lambda: [1]))
+    b = ws.declare("b", lambda: np.array([1]))
+    print(len(released), len(set(released)), state.device_bytes >> 20, state.arrays, b)
     """
     finished = run(lab, code, GPUWS_WORKSPACE="w")
     assert finished.stdout == "4 4 2 () [1]\n"  # The block that the driver kept still counts.
@@ -105,7 +106,7 @@ def test_a_release_that_fails_halfway_repeats_none_and_loses_no_other(lab):
 
 
 def test_an_array_that_expires_while_its_declaration_is_checked_is_built_again(lab):
-    start = "import os, gpuws; a = gpuws.workspace().declare('a', lambda: [1]); os._exit(0)"
+    start = "import os, gpuws; a = gpuws.workspace().declare('a', lambda: gpuws.xp.asarray([1])); os._exit(0)"
     lab.script(start, GPUWS_WORKSPACE="w")
     code = """
     backend = internals.backend()
@@ -116,7 +117,7 @@ def test_an_array_that_expires_while_its_declaration_is_checked_is_built_again(l
         return backend.checksum(array)
     assert "a" in ws
     backend.checksum = checksum_after_expiry
-    a = ws.declare("a", lambda: [2])
+    a = ws.declare("a", lambda: np.array([2]))
     print(a, ws["a"] is a, [info.name for info in ws.snapshot().arrays if not info.dropped])
     """
     finished = run(lab, code, GPUWS_WORKSPACE="w")
@@ -130,7 +131,7 @@ def test_listing_and_sweeping_are_safe_while_other_threads_declare_and_free(sh):
     def churn(name):
         try:
             while not is_over.is_set():
-                ws.declare(name, lambda: {key: [key] for key in range(5)}, keep=True); ws.free(name)
+                ws.declare(name, lambda: {key: np.array([key]) for key in range(5)}, keep=True); ws.free(name)
         except Exception as error: failures.append(repr(error))
     threads = [threading.Thread(target=churn, args=[name]) for name in "pq"]
     interval = sys.getswitchinterval(); sys.setswitchinterval(1e-5)
@@ -139,7 +140,7 @@ def test_listing_and_sweeping_are_safe_while_other_threads_declare_and_free(sh):
     sh.run(churn)
     try:
         for _ in range(repeats(10, 60)):
-            sh.run("%gpu x = {'a': [1], 'b': [2]}", "x", "%gpu ls", "del x")
+            sh.run("%gpu x = {'a': np.array([1]), 'b': np.array([2])}", "x", "%gpu ls", "del x")
     finally:
         sh.run("is_over.set(); sys.setswitchinterval(interval)\nfor thread in threads: thread.join()")
     assert sh.value("(failures, settled().arrays)") == ([], ())

@@ -3,45 +3,31 @@
 import pytest
 from harness import BIG
 
-FOREIGN = """
-class ViaArray:
-    def __array__(self, dtype=None, copy=None): return np.arange(3)
-class ViaDLPack:
-    inner = xp.arange(3)
-    def __dlpack__(self, **options): return self.inner.__dlpack__(**options)
-    def __dlpack_device__(self): return self.inner.__dlpack_device__()
-"""
-
 
 @pytest.mark.parametrize(
     ("expression", "expected", "dtype"),
     [
-        ("[[1, 2], [3, 4]]", [[1, 2], [3, 4]], "int64"),
-        ("(1.5, 2)", [1.5, 2], "float64"),
-        ("range(3)", [0, 1, 2], "int64"),
         ("True", True, "bool"),
-        ("[]", [], "float64"),
+        ("2.5", 2.5, "float64"),
+        ("xp.asarray([[1, 2], [3, 4]])", [[1, 2], [3, 4]], "int64"),
         ("xp.ones((0, 3), 'f2')", [], "float16"),
         ("xp.arange(4).sum()", 6, "int64"),
-        ("[xp.arange(4).min(), xp.arange(4).max()]", [0, 3], "int64"),
         ("np.arange(3, dtype='>i2')", [0, 1, 2], "int16"),
         ("np.asfortranarray([[1, 2], [3, 4]])", [[1, 2], [3, 4]], "int64"),
         ("xp.arange(6)[::-2]", [5, 3, 1], "int64"),
         ("xp.broadcast_to(xp.arange(2), (2, 2))", [[0, 1], [0, 1]], "int64"),
         ("np.array([1j], 'c8')", [1j], "complex64"),
-        ("ViaArray()", [0, 1, 2], "int64"),
-        ("ViaDLPack()", [0, 1, 2], "int64"),
     ],
 )
 def test_a_value_becomes_a_plain_array(sh, expression, expected, dtype):
-    sh.run(FOREIGN, f"%gpu x = {expression}")
+    sh.run(f"%gpu x = {expression}")
     assert sh.value("(type(x) is xp.ndarray, x.tolist(), row('x').dtype)") == (True, expected, dtype)
 
 
 @pytest.mark.gpu
-def test_the_cuda_array_interface_is_enough(k):
+def test_the_cuda_array_interface_is_enough_for_a_transfer(k):
     k.run("inner = xp.arange(3)\nclass Via: __cuda_array_interface__ = inner.__cuda_array_interface__")
-    k.run("%gpu x = Via()", "inner += 1")
+    k.run("%gpu x = gpuws.to_device(Via())", "inner += 1")
     assert k.value("x.tolist()") == [0, 1, 2]
 
 
@@ -68,7 +54,9 @@ def test_temporaries_are_not_left_behind(k, meter):
 
 
 def test_an_array_that_escapes_the_evaluation_stays_valid_and_is_freed(k, meter):
-    k.run(f"cache = []\ndef make():\n    cache.append(xp.full({BIG}, 3, 'u1'))\n    return [1]", "%gpu x = make()")
+    k.run(
+        f"cache = []\ndef make():\n    cache.append(xp.full({BIG}, 3, 'u1'))\n    return np.ones(1)", "%gpu x = make()"
+    )
     k.run(f"%gpu y = xp.zeros({BIG}, 'u1')")
     assert k.value("int(cache[0][-1])") == 3
     k.run("del cache, y")

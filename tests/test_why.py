@@ -110,7 +110,10 @@ def test_why_runs_no_user_code_and_imports_no_framework(k):
 
 
 def test_why_works_in_a_script(lab):
-    code = "import gpuws; ws = gpuws.workspace(); box = {'w': ws.declare('w', lambda: [1, 2])[1:]}; print(ws.why('w'))"
+    code = """
+import gpuws
+ws = gpuws.workspace(); box = {'w': ws.declare('w', lambda: gpuws.xp.asarray([1, 2]))[1:]}; print(ws.why('w'))
+"""
     assert lab.script(code) == 'w (16 B) is held by:\n  box["w"]  a view  del box["w"]'
 
 

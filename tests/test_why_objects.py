@@ -61,7 +61,7 @@ def test_thirty_views_in_a_list_are_one_line_that_releases_them(sh):
 
 
 def test_freeing_weights_that_a_model_uses_names_the_model_without_a_full_search(sh, searches):
-    sh.run("model = Net()", "%gpu w = dict(model.state_dict())")
+    sh.run("model = Net()", "%gpu w = {key: tensor.cpu().numpy() for key, tensor in model.state_dict().items()}")
     sh.run("model.load_state_dict({k: torch.from_dlpack(a) for k, a in w.items()}, assign=True);")
     title, line = table(sh.run(searches.start, "%gpu free w"))
     assert title[0].endswith("freed) is held by model:") and line == ["model", "a Net with 40 tensors", "del model"]
@@ -197,7 +197,7 @@ def test_releasing_a_traceback_leaves_the_magic_whole(sh):
     sh.run("gpuws.to_device(np.ones((9, 9))[:, ::2]);")  # gpuws now has a buffer of its own, which the magic can reach.
     sh.run("model = Net()", FAILING_STEP)
     assert sh.attempt("%gpu result = step(model, 4096)").error
-    assert "created" in sh.run("%gpu x = [1]")
+    assert "created" in sh.run("%gpu x = np.array([1])")
 
 
 @pytest.mark.occupies_card

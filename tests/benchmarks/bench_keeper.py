@@ -16,7 +16,7 @@ def run(lab):
     k.run(f"%gpu {LARGE_LINE}", "for i in range(1000): gpu(f'--keep a{i} = xp.ones(256)')")
     yield from footprint(psutil.Process(lab.keeper()))
     k.restart()
-    k.run(PRELUDE, "from timing import *", "%gpu warm = [1]")
+    k.run(PRELUDE, "from timing import *", "%gpu warm = np.array([1])")
     large = measure(k, f"magic_seconds({LARGE_LINE!r})")
     small = measure(k, "magic_seconds('restore')")
     assert k.value("(int(large[-1]), float(a999[-1]))") == (1, 1)
@@ -35,7 +35,7 @@ def added_to_a_declaration(with_keeper, without):
     for nbytes in (1 << 10, LARGE // 8 if ON_GPU else 4 << 20):
         timing = f"magic_seconds(\"x = xp.ones({nbytes}, 'u1')\", 31, lambda: gpu('free x'))"
         for k in (with_keeper, without):
-            k.run("%gpu x = [0]")
+            k.run("%gpu x = np.array([0])")
         mine, bare = measure(with_keeper, timing), measure(without, timing)
         what = f"Keeper's share of a declaration, {'1 KiB' if nbytes == 1 << 10 else size(nbytes)}"
         yield what, f"{ms(mine - bare)} of {ms(mine)}", f"{ms(bare)} with no keeper", "2 ms", mine - bare <= 2e-3

@@ -14,7 +14,7 @@ OPERATIONS = {
     "declare them all": "quietly(each('a{} = xp.ones(256)'))",
     "re-run one declaration": "quietly(lambda: gpu('a7 = xp.ones(256)'), 50)",
     "an empty cell": "quietly(cell('pass'), 50)",
-    "declare and delete one": "quietly(lambda: (cell('%gpu b = [1]')(), cell('del b')()), 20)",
+    "declare and delete one": "quietly(lambda: (cell('%gpu b = np.array([1])')(), cell('del b')()), 20)",
     "a snapshot": "quietly(ws.snapshot, 9)",
     "`%gpu ls`": "quietly(lambda: gpu('ls'), 5)",
     "`%gpu why a7`": "quietly(lambda: gpu('why a7'), 3)",

@@ -40,7 +40,7 @@ def beside_the_release(lab):
         unpack_release(released := lab.directory / "released")
     lab.env |= {"PYTHONDONTWRITEBYTECODE": "", "OPENBLAS_NUM_THREADS": "1"}
     paths = {"now": lab.env["PYTHONPATH"], "then": f"{Path(released).resolve()}{os.pathsep}{lab.env['PYTHONPATH']}"}
-    lab.script("import gpuws; gpuws.workspace().declare('a', lambda: [1], keep=True)", GPUWS_WORKSPACE="another")
+    lab.script("import gpuws; gpuws.workspace().declare('a', lambda: 1, keep=True)", GPUWS_WORKSPACE="another")
     times = {version: [] for version in paths}
     for _ in range(1 + ROUNDS):  # The first compiles.
         for version, path in paths.items():
