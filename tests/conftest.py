@@ -15,7 +15,7 @@ from harness import BACKEND, PRELUDE, Lab, Meter, pinned_bytes
 
 import gpuws
 
-pytest_plugins = ["scheduling"]
+pytest_plugins = ["releases", "scheduling"]
 
 _RESET = """
 import gpuws, internals, sys
