@@ -40,7 +40,7 @@ def test_pytorch_tensors_can_be_declared_and_read(framework_kernel):
     k = framework_kernel
     k.run(f"import torch; t = torch.arange(4.0, device={'cuda' if ON_GPU else 'cpu'!r}, requires_grad=True)")
     k.run("%gpu x = t * 2", "%gpu on_host = torch.ones(2, 3).T", "%gpu w = torch.nn.Linear(2, 3).state_dict()")
-    assert k.value("(x.tolist(), on_host.shape, sorted(w))") == ([0, 2, 4, 6], (3, 2), ["bias", "weight"])
+    assert k.value("(x.tolist(), tuple(on_host.shape), sorted(w))") == ([0, 2, 4, 6], (3, 2), ["bias", "weight"])
     assert k.value("[type(each).__name__ for each in (x, on_host, w)]") == ["Tensor", "Tensor", "OrderedDict"]
     assert k.value("x.device == t.device and on_host.device.type == 'cpu'")
     assert k.run("%gpu x = t * 2").endswith("reused")

@@ -11,7 +11,7 @@ from .._store.entry import Entry, Origin, OutOfDate
 from .._store.held_object import HeldObject, Lineage
 from .._store.store import Placed, Store
 from .._store.surroundings import Surroundings
-from .._values import conversion
+from .._values import collector, conversion
 from .._values.adapters import modules
 from . import out_of_date
 from .declaration import Declaration
@@ -79,9 +79,15 @@ class Results:
     def _place_object(self, placement: Placement, declaration: Declaration, name: str, box: list[object]) -> Result:
         is_new = bool(declaration.text)
         housed = self._intake.take_in(name, box, placement.claim if is_new else None)
-        lineage = Lineage(time.time(), was_asked_for=declaration.as_object)
-        left_out = housed.parts.left_out
-        return Result(name, NewObject(box[0], housed, lineage), (left_out_notice(left_out),) if left_out else ())
+        return _object_result(name, box[0], housed, declaration.as_object)
+
+    @collector.paused()
+    def place_as_it_is(self, name: str, value: object) -> Result:
+        """What cannot move in place is copied. Building the value anew would part it from others that hold it."""
+        parts = self._intake.take_apart(name, value)
+        self._backend().drain(sorted({buffer.device for buffer in parts.buffers if buffer.device is not None}))
+        self._intake.move_in(name, parts, is_new=False)
+        return _object_result(name, value, self._intake.house(name, parts, (), {}), was_asked_for=False)
 
     def commit(
         self,
@@ -111,6 +117,11 @@ class Results:
             self._recorder.note_taken([outcome.entry for outcome in outcomes], declaration.namespace)
             store.keeper.sync()
         return outcomes
+
+
+def _object_result(name: str, value: object, housed: Housed, was_asked_for: bool) -> Result:
+    new, left_out = NewObject(value, housed, Lineage(time.time(), was_asked_for=was_asked_for)), housed.parts.left_out
+    return Result(name, new, (left_out_notice(left_out),) if left_out else ())
 
 
 def _held_object(new: NewObject) -> HeldObject:

@@ -2,9 +2,11 @@
 
 from .._api.runtime import Runtime
 from .._api.workspace import GPUWorkspace
-from .._store.entry import Namespace
-from .._units import format_list, printable
-from .status_lines import status_line
+from .._store.entry import Entry, Namespace
+from .._units import format_list, format_size, plural, printable
+from .status_lines import MOST_LINES, status_line
+
+_MOST_NAMES = 10
 
 
 def keep(
@@ -22,32 +24,45 @@ def keep(
     ]
     marked = [name for name in names if name not in ordinary]
     runtime.store.require(marked)  # Nothing changes if any name or value is refused.
-    _take_in(runtime, namespace, ordinary, as_object)
-    _mark_kept(ws, marked)
+    for outcome in runtime.keeping.keep(ordinary, namespace, as_object):
+        print(status_line(runtime.overview, outcome))
+    if marked:
+        ws.keep(*marked)
+        print(f"kept {format_list(marked, _MOST_NAMES)}")
 
 
 def _keep_all(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace) -> None:
-    marked = [
-        entry.name
-        for entry in runtime.store.current()
-        if not (entry.is_waiting or entry.has_lost_name() or entry.attached)
-    ]
-    selection = runtime.keeping.select_all(namespace)
-    _take_in(runtime, namespace, selection.objects, as_object=True)
-    _take_in(runtime, namespace, selection.arrays, as_object=False)
-    _mark_kept(ws, [name for name in marked if name not in (*selection.objects, *selection.arrays)])
-    for name, reason in selection.skipped.items():
+    store, session = runtime.store, runtime.keeping.keep_session(namespace)
+    taken, skipped = {outcome.entry for outcome in session.taken}, dict(session.skipped)
+    live = [entry for entry in store.current() if not (entry.is_waiting or entry.has_lost_name())]
+    ws.keep(*(entry.name for entry in live if not entry.attached and entry not in taken))
+    for entry in live:
+        if entry.attached:
+            skipped[entry.name] = f"it is attached from {entry.attached.place}"
+        elif entry.object and entry.object.unrecorded:
+            skipped[entry.name] = f"it is kept only as last recorded, since {entry.object.unrecorded}"
+    kept = sorted((entry for entry in live if entry.name not in skipped), key=Entry.nbytes, reverse=True)
+    _show_kept(runtime, kept)
+    for outcome in session.taken:
+        if outcome.warnings:
+            print(status_line(runtime.overview, outcome))
+    for name, reason in list(skipped.items())[:MOST_LINES]:
         print(f"skipped {name}: {printable(reason)}")
-    if not (marked or any(selection)):
-        print("no variable holds device memory")
+    if rest := list(skipped)[MOST_LINES:]:
+        print(f"also skipped: {format_list(rest, len(rest))}. %gpu keep NAME says why.")
+    if session.definitions:
+        print(f"imports and definitions are left to their cells: {format_list(session.definitions)}")
 
 
-def _take_in(runtime: Runtime, namespace: Namespace, names: list[str], as_object: bool) -> None:
-    for outcome in runtime.keeping.keep(names, namespace, as_object):
-        print(status_line(runtime.overview, outcome))
-
-
-def _mark_kept(ws: GPUWorkspace, names: list[str]) -> None:
-    if names:
-        ws.keep(*names)
-        print(f"kept {format_list(names, 10)}")
+def _show_kept(runtime: Runtime, entries: list[Entry]) -> None:
+    if not entries:
+        print("there is no variable to keep")
+        return
+    names, size = [entry.name for entry in entries], format_size(sum(map(Entry.nbytes, entries)))
+    print(f"kept {plural(len(names), 'variable')} ({size}): {format_list(names, _MOST_NAMES)}")
+    at_risk: dict[str, list[str]] = {}
+    for entry in entries:
+        if reason := runtime.store.keeper.risk_to(entry):
+            at_risk.setdefault(reason, []).append(entry.name)
+    for reason, names in at_risk.items():
+        print(f"lost at a restart, as {printable(reason)}: {format_list(names)}")

@@ -21,6 +21,8 @@ from .._report.why import Why, can_be_found
 from .._store.entry import Entry, Member, Namespace, Variable
 from .._store.settings import WorkspaceSettings
 from .._store.store import Store
+from .._units import format_list
+from .._values import conversion
 from .hidden_references import HiddenReferences
 from .namespace_watch import NamespaceWatch
 
@@ -110,8 +112,9 @@ class Sweeper:
                 if any(entry.object for entry in entries):  # What it shared, it may share no longer.
                     suspects |= self._shared
                     self._shared = {}
+            self._tell_of_rebound_objects([entry for entry in entries if _holds_another_object(entry)])
             for entry in entries:
-                self._tell_of_rebinding(entry)
+                self._tell_of_rebound_array(entry)
         self._follow_paths([*changed, *mentioned], suspects)
         if self._mysteries:
             self._mystery_may_be_solved |= any(map(_could_hide_a_holder, changed.values()))
@@ -133,19 +136,28 @@ class Sweeper:
             self._told.add(entry.variable)
             self._say(text)
 
-    def _tell_of_rebinding(self, entry: Entry) -> None:
+    def _tell_of_rebound_objects(self, entries: list[Entry]) -> None:
+        """One line serves them all, since a cell of settings may rebind dozens after `%gpu keep --all`."""
+        entries = [entry for entry in entries if entry.variable not in self._told]
+        if len(entries) == 1:
+            name, kind = entries[0].name, type(entries[0].variable_value()).__name__
+            flag = "--object " if _needs_object_flag(entries[0].variable_value()) else ""
+            self._say(
+                f"{name} is now another {kind}, and the workspace still holds the earlier, kept one. "
+                f"%gpu keep {flag}{name} keeps the new one instead; %gpu restore {name} binds the earlier."
+            )
+        elif entries:
+            self._say(
+                f"{format_list([entry.name for entry in entries])} now have other values, and the workspace still "
+                "holds the earlier, kept ones. %gpu keep --all keeps the new ones instead."
+            )
+        self._told.update(entry.variable for entry in entries if entry.variable)
+
+    def _tell_of_rebound_array(self, entry: Entry) -> None:
         name, kind = entry.name, type(entry.variable_value())
         if entry.object:
-            is_bound_elsewhere = (
-                entry.variable is not None and name in entry.variable.namespace and not entry.is_bound()
-            )
-            if entry.kept and is_bound_elsewhere and kind.__name__ == entry.object.recording.kind:
-                self._tell_once(
-                    entry,
-                    f"{name} is now another {kind.__name__}, and the workspace still holds the earlier, kept one. "
-                    f"%gpu keep --object {name} keeps the new one instead; %gpu restore {name} binds the earlier.",
-                )
-        elif entry.kept and not entry.is_bound() and (foreign.family_of(kind) or (entry.is_dict and kind is dict)):
+            return
+        if entry.kept and not entry.is_bound() and (foreign.family_of(kind) or (entry.is_dict and kind is dict)):
             self._tell_once(
                 entry,
                 f"{name} is now an ordinary array, and the workspace still holds the earlier, kept {name}. "
@@ -255,3 +267,14 @@ def _could_hide_a_holder(kind: type) -> bool:
     """
     family = foreign.family_of(kind)
     return family.label == "PyTorch tensor" if family else not is_one_of(kind, _HIDES_NOTHING)
+
+
+def _holds_another_object(entry: Entry) -> bool:
+    """Whether a kept object's variable has been given another value of the same type."""
+    if not (entry.object and entry.kept and entry.variable and entry.name in entry.variable.namespace):
+        return False
+    return not entry.is_bound() and type(entry.variable_value()).__name__ == entry.object.recording.kind
+
+
+def _needs_object_flag(value: object) -> bool:
+    return conversion.slip_in(value) is not None or conversion.becomes_arrays(value)
