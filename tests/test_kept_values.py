@@ -1,5 +1,7 @@
 """A value stays what it is: in a declaration, under `%gpu keep`, and when `%gpu keep --all` takes the whole session."""
 
+import re
+
 import pytest
 from frameworks import SETUP
 from harness import PRELUDE, require
@@ -117,31 +119,22 @@ def double(x): return 2 * x
 @functools.cache
 def cached(x): return x
 """
-VARIABLES = {
-    **{"n": "5", "step": "1000", "rate": "0.1", "z": "1j", "done": "False", "nothing": "None", "title": "'run 1'"},
-    **{
-        "raw": "b'ab'",
-        "shape": "(2, 3)",
-        "empty": "()",
-        "losses": "[0.5, 0.25]",
-        "seen": "{1, 2}",
-        "steps": "range(3)",
-    },
-    **{"options": "{'a': 1}", "counts": "collections.Counter('aab')", "config": "Config(0.1, [1])"},
-    **{"path": "pathlib.Path('a')", "day": "datetime.date(2020, 1, 2)", "scalar": "np.float32(2)"},
-    **{"small": "np.arange(3)", "large": "np.arange(5000)", "words": "np.array(['a', 'b'])", "_own": "7"},
-    **{"alone": "xp.arange(5000)", "grid": "xp.arange(5000)", "view": "grid[::2]", "twin": "grid"},
-    **{"weights": "{'w': xp.ones(5000)}", "same_config": "config", "same_losses": "losses"},
-}
-DESCRIBE = (
-    f"{{name: (type(v).__module__, type(v).__name__, repr(v)) for name in {list(VARIABLES)} for v in [eval(name)]}}"
-)
+SESSION = """
+n = 5; step = 1000; rate = 0.1; z = 1j; done = False; nothing = None; title = 'run 1'; raw = b'ab'; _own = 7
+shape = (2, 3); empty = (); losses = [0.5, 0.25]; seen = {1, 2}; steps = range(3); options = {'a': 1}
+counts = collections.Counter('aab'); config = Config(0.1, [1]); path = pathlib.Path('a'); day = datetime.date.max
+scalar = np.float32(2); small = np.arange(3); large = np.arange(5000); words = np.array(['a', 'b'])
+alone = xp.arange(5000); grid = xp.arange(5000); view = grid[::2]; weights = {'w': xp.ones(5000)}
+twin = grid; same_config = config; same_losses = losses
+"""
+VARIABLES = re.findall(r"(\w+) = ", SESSION)
+DESCRIBE = f"[(str(type(value)), repr(value)) for value in ({', '.join(VARIABLES)})]"
 
 
 def test_keep_all_and_restore_bring_back_a_session(lab):
     assert len(VARIABLES) == 30
     k = lab.kernel()
-    k.run("internals.record_patiently()", IMPORTS, "\n".join(f"{name} = {value}" for name, value in VARIABLES.items()))
+    k.run("internals.record_patiently()", IMPORTS, SESSION)
     k.run("lock = threading.Lock(); pending = [(i for i in ())]", "with open('log', 'w') as log: pass")
     before = k.value(DESCRIBE)
     kept, *skipped, left = k.run("%gpu keep --all").splitlines()
@@ -158,12 +151,7 @@ def test_keep_all_and_restore_bring_back_a_session(lab):
     k.run(PRELUDE, IMPORTS, "%gpu restore")
     assert k.value(DESCRIBE) == before
     k.run("view[1] = -1")
-    assert k.value("(int(grid[2]), twin is grid, same_config is config, same_losses is losses)") == (
-        -1,
-        True,
-        True,
-        True,
-    )
+    assert k.value("int(grid[2]) == -1 and twin is grid and same_config is config and same_losses is losses")
 
 
 def test_keep_all_keeps_the_present_values_each_time(lab):
