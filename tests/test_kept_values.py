@@ -48,6 +48,11 @@ def test_an_array_in_a_file_is_read(sh, module, opening):
     assert sh.value("[(type(a) is xp.ndarray, a.tolist()) for a in (x, *d.values())]") == [(True, [0, 1, 2, 3])] * 3
 
 
+def test_an_open_archive_is_read_as_a_flat_dict(sh):
+    sh.run("np.savez('a.npz', a=np.arange(2))", "%gpu d = np.load('a.npz')")
+    assert sh.value("(type(d) is dict, type(d['a']) is xp.ndarray, d['a'].tolist())") == (True, True, [0, 1])
+
+
 def test_keeping_a_new_value_leaves_the_declaration_as_it_was(sh):
     lines = ["%gpu --keep losses = []", "%gpu --keep --object n = 1", "%gpu --keep best = 9.5"]
     sh.run(*lines, "losses = losses + [0.5]; n += 1; best = 0.3", "%gpu keep losses n", "%gpu keep --all", *lines)
@@ -144,7 +149,7 @@ def test_keep_all_and_restore_bring_back_a_session(lab):
         "skipped pending: pending[0] is a generator",
         "skipped log: log is a TextIOWrapper",
     ]
-    assert left.startswith("imports and definitions are left to their cells")
+    assert left.startswith("functions and classes are left to their cells") and not re.search(r"\b(ws|xp)\b", left)
     assert sorted(k.value("list(ws)")) == sorted(VARIABLES) and k.value(DESCRIBE) == before
 
     k.restart()

@@ -24,7 +24,7 @@ from .placement import Placer
 from .results import Outcome, Result, Results, models_first
 from .turns import Turns
 
-_DEFINITIONS = (ModuleType, type, FunctionType, BuiltinFunctionType)
+_DEFINITIONS = (type, FunctionType, BuiltinFunctionType)
 _IPYTHON_NAMES = ("_", "_exit_code")
 _WIDEST_NUMBER = 16
 
@@ -34,7 +34,7 @@ class Session(NamedTuple):
 
     taken: list[Outcome]
     skipped: dict[str, str]  # With the reason for each.
-    definitions: list[str]  # Imports too. They are left to their cells.
+    definitions: list[str]  # The functions and classes, which are left to their cells, as modules are.
 
 
 def _require_replaceable(entry: Entry) -> None:
@@ -56,12 +56,15 @@ def _is_users_name(name: str) -> bool:
     return name.isidentifier() and name not in _IPYTHON_NAMES and not (name.startswith("__") and name.endswith("__"))
 
 
+def _is_import(value: object) -> bool:
+    """The workspace counts as one. It is told by name, since a reload replaces its class."""
+    return issubclass(type(value), ModuleType) or type(value).__name__ == "GPUWorkspace"
+
+
 def _is_definition(name: str, value: object) -> bool:
     """A ufunc, a kernel or a decorated function is of no function type, but bears the name of its variable."""
     kind = type(value)
     if issubclass(kind, _DEFINITIONS) or kind.__module__ in ("typing", "__future__"):
-        return True
-    if kind.__name__ == "GPUWorkspace":  # By name, as a reload replaces the class.
         return True
     try:
         return callable(value) and getattr(value, "__name__", None) == name
@@ -155,7 +158,7 @@ class Keeping:
         session, names = Session([], {}, []), []
         for name in list(filter(_is_users_name, self._surroundings.variables())):
             entry = self._store.entry(name)
-            if entry is None or not entry.is_exactly(namespace[name]):
+            if not (_is_import(namespace[name]) or (entry and entry.is_exactly(namespace[name]))):
                 (session.definitions if _is_definition(name, namespace[name]) else names).append(name)
         for name in models_first(names, namespace.__getitem__):
             with (turn := threading.Lock()):

@@ -54,7 +54,7 @@ def visible_variables(shell: Any, without: frozenset[str] = frozenset()) -> dict
     """The user's variables. `_` is one of them only if the user assigned it."""
     variables = copy_without(shell.user_ns, without)
     hidden = shell.user_ns_hidden
-    for name in [name for name in variables if not isinstance(name, str) or name[:1] in "_IOgeq"]:
+    for name in [name for name in variables if not isinstance(name, str) or name[:1] in "_IOgeqo"]:
         value = variables[name]
         own = name in _RECENT and value is not hidden.get(name) and value is not getattr(shell.displayhook, name)
         if not isinstance(name, str) or (not own and (is_history_name(name) or value is hidden.get(name, hidden))):

@@ -51,7 +51,7 @@ def _keep_all(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace) -> None:
     if rest := list(skipped)[MOST_LINES:]:
         print(f"also skipped: {format_list(rest, len(rest))}. %gpu keep NAME says why.")
     if session.definitions:
-        print(f"imports and definitions are left to their cells: {format_list(session.definitions)}")
+        print(f"functions and classes are left to their cells: {format_list(session.definitions)}")
 
 
 def _show_kept(runtime: Runtime, entries: list[Entry]) -> None:

@@ -22,6 +22,7 @@ Key: TypeAlias = str | int | None  # None where the value is a single array.
 
 _NUMBERS = (bool, int, float, complex)
 _ARRAYS_IN_FILES = (("h5py", "Dataset"), ("zarr", "Array"))
+_DICTS_IN_FILES = (("numpy.lib.npyio", "NpzFile"), ("h5py", "Group"))  # Being open files, these cannot be stored.
 
 # These are nearly always mistakes, so they are held only on request.
 _SLIPS: tuple[tuple[Any, str], ...] = (
@@ -73,6 +74,8 @@ def refuse_slip(name: str, value: object) -> None:
 
 def becomes_arrays(value: Any) -> bool:
     """Whether this is a plain array, a flat dict of them or a number. Every other value stays what it is."""
+    if _is_any_of(type(value), _DICTS_IN_FILES):
+        return True
     if type(value) is dict:
         has_plain_keys = all(type(key) in (str, int, np.str_) or isinstance(key, np.integer) for key in value)
         return bool(value) and has_plain_keys and all(map(_is_plain_array, value.values()))
@@ -90,9 +93,13 @@ def _is_plain_array(value: Any) -> bool:
     is_array = (
         kind in (np.ndarray, np.memmap, origins.library_class("cupy", "ndarray"))
         or (family is not None and family.label == "Numba device array")
-        or any(issubclass(kind, origins.library_class(*where)) for where in _ARRAYS_IN_FILES)
+        or _is_any_of(kind, _ARRAYS_IN_FILES)
     )
     return is_array and dtypes.remedy_for(value.dtype) is None
+
+
+def _is_any_of(kind: type, classes: tuple[tuple[str, str], ...]) -> bool:
+    return any(issubclass(kind, origins.library_class(module, name)) for module, name in classes)
 
 
 def requested_layout(shape: Any, dtype: Any, order: str = "C") -> Layout:
