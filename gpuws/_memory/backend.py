@@ -27,6 +27,7 @@ Owner: TypeAlias = np.ndarray[Any, Any]
 GRANULARITY = 2 * MiB
 HOST_CARD = "host"
 RAM_CARD = "host RAM"  # Where an object's host buffers lie while the workspace is on a GPU.
+DISK_CARD = "disk"  # A block there only stands for a buffer in a dump. It has no memory, and is never mapped.
 
 # An event on an idle device still takes some microseconds to complete.
 IDLE_GRACE_SECONDS = 0.002
@@ -89,7 +90,7 @@ class Block:
     @property
     def is_on_device(self) -> bool:
         """Whether it takes up the memory that `capacity` caps."""
-        return not self.parked and self.card != RAM_CARD and not self.is_read_only
+        return not self.parked and self.card not in (RAM_CARD, DISK_CARD) and not self.is_read_only
 
     def close_descriptor(self) -> None:
         descriptor, self.descriptor = self.descriptor, None

@@ -39,6 +39,10 @@ class Keeper:
         return self._link.choice.label()
 
     @property
+    def owner(self) -> str:
+        return self._link.choice.owner()
+
+    @property
     def kernel(self) -> Kernel | None:
         return self._link.choice.kernel
 
@@ -78,6 +82,11 @@ class Keeper:
         """The entries that would be waiting if the process died now."""
         with self._lock.held():
             return [entry.title for entry in self._ledger.current.values() if self._link.has(entry)]
+
+    def has(self, entry: Entry) -> bool:
+        """Whether the keeper is known to hold this entry."""
+        with self._lock.held():
+            return self._link.has(entry) and self.is_up_to_date()
 
     def lacks(self, feature: str) -> bool:
         return self._link.lacks(feature)

@@ -138,7 +138,9 @@ class KeeperCopy:
         for name in list(itertools.islice(self.dirty, BATCH_NAMES)):
             del self.dirty[name]
             entry, old_key, key = self._ledger.current.get(name), self.key_of(name), None
-            if entry is not None and can_send(entry):
+            if entry in self._ledger.on_disk:
+                pass  # The keeper has nothing to hold.
+            elif entry is not None and can_send(entry):
                 key = self._put(entry, batch)
                 size += len(batch.put[-1]["description"])
             elif entry is not None and not entry.attached:

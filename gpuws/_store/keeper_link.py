@@ -41,6 +41,7 @@ class LinkHost(NamedTuple):
     export: Callable[[Block], int]
     free: Callable[[Entry], None]
     release: Callable[[], None]
+    leave_disk: Callable[[], None]
     say: Callable[[str], None]
     say_once: Callable[[str], None]
 
@@ -62,7 +63,7 @@ class KeeperLink:
         self._has_ended = False
         self._retry_at, self._retry_seconds = 0.0, _FIRST_RETRY_SECONDS
         self._linger = 0.0  # As the keeper knows it.
-        self._dump_terms: tuple[str, float] | None = None  # Likewise.
+        self._dump_terms: tuple[str, float | None] | None = None  # Likewise.
         self._labelling: Message = {}  # Likewise: the label, and the name that was asked for with it.
         self._left_behind: set[str] = set()  # The ids of entries that went on waiting in a workspace that was closed.
         self._next_expiry: float | None = None
@@ -86,7 +87,7 @@ class KeeperLink:
 
     def has(self, entry: Entry) -> bool:
         sent = all(block.id in self._copy.sent for block in entry.blocks())
-        return sent and self.name is not None and not entry.at_risk and not entry.attached
+        return sent and self.name is not None and not (entry.at_risk or entry.attached or entry in self._ledger.on_disk)
 
     def is_behind(self) -> bool:
         return self._copy.is_behind() or self._exchange is not None
@@ -192,12 +193,15 @@ class KeeperLink:
                 self._client.listen()
         self.lending.hear(self._client.events)
 
+    def _in_memory(self) -> list[Entry]:
+        return [entry for entry in self._ledger.current.values() if entry not in self._ledger.on_disk]
+
     def _converse(self) -> Exchange[None]:
         if self.name is None:
             # A keeper that would get nothing would only exit and be started again.
-            start = any(can_send(entry) and not entry.at_risk for entry in self._ledger.current.values())
+            start = any(can_send(entry) and not entry.at_risk for entry in self._in_memory())
             if not (yield from self._client.connect(self._settings.runtime_dir, start)):
-                self._note_refused([entry for entry in self._ledger.current.values() if not can_send(entry)])
+                self._note_refused([entry for entry in self._in_memory() if not can_send(entry)])
                 return
             yield from self._open()
         while self._copy.is_behind() or self._has_new_terms():
@@ -252,7 +256,7 @@ class KeeperLink:
         self._linger = self._settings.linger or self._linger
         commit = {"op": "commit", "put": batch.put, "drop": batch.drop, "linger": self._linger}
         if self._dump_terms != (terms := (self._settings.dump_dir, self._settings.dump_days)):
-            self._dump_terms, commit["dump"] = terms, dump_plan(self._settings)
+            self._dump_terms, commit["dump"] = terms, dump_plan(self._settings, self.choice.owner())
         if self._labelling != labelling:
             self._labelling = labelling
             commit |= labelling
@@ -347,6 +351,7 @@ class KeeperLink:
     def reopen(self) -> None:
         """After a change of settings: leave the waiting entries where they are, and take the others along."""
         entries = list(self._ledger.current.values())
+        self._host.leave_disk()
         self._hang_up([entry.name for entry in entries if not entry.is_waiting], deliberate=True)
         self._heap.slabs.stop_reuse()
         self._left_behind |= {entry.id for entry in entries if entry.is_waiting}
@@ -365,4 +370,5 @@ class KeeperLink:
     def leave_to_parent(self) -> None:
         self._has_ended = True  # First, so that nothing is read from the parent's connection.
         self._disconnect()
+        self._host.leave_disk()
         self._free_waiting(list(self._ledger.current))

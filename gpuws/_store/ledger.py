@@ -1,7 +1,7 @@
 """The record of which name has which memory. Callers hold the store's lock."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from .._memory.backend import Block
 from .._memory.heap import Span
@@ -16,6 +16,7 @@ class Ledger:
         self.current: dict[str, Entry] = {}
         self.objects: dict[Entry, None] = {}  # The current entries that hold objects.
         self.checkpoints: dict[Entry, None] = {}
+        self.on_disk: set[Entry] = set()  # The waiting entries whose spans only stand for buffers in a dump.
         self.retired: dict[str, Entry] = {}  # By id: out of the workspace, but their memory is not back yet.
         self.news: deque[Entry] | None = None  # Entries that came or went, for a front end that asks.
         self.departed: deque[str] = deque(maxlen=1000)  # Recent names whose memory is back.
@@ -73,6 +74,18 @@ class Ledger:
             self.retired[leaving.id] = leaving
             self.announce(leaving)
 
+    def bring_from_disk(self, entries: list[Entry], spans: Mapping[Span, Span]) -> None:
+        """The entries' members now lie on these spans in memory, in place of those on disk."""
+        for entry in entries:
+            self._detach(entry.members)
+            saved = entry.checkpoint.entries if entry.checkpoint else ()
+            for member in (member for each in (entry, *saved) for member in each.members):
+                self._users.pop(member.span.block, None)
+                member.span = spans[member.span]
+            self._attach(entry, entry.members)
+            self.on_disk.remove(entry)
+            self.changed(entry)
+
     def hand_over(self, old: Entry, new: Entry) -> None:
         """A replaced entry is not left lingering on memory that its successor uses."""
         spans = {member.span for member in new.members}
@@ -103,6 +116,7 @@ class Ledger:
             self.retired[entry.id] = self.current.pop(entry.name)
             self.objects.pop(entry, None)
             self.checkpoints.pop(entry, None)
+            self.on_disk.discard(entry)
         self.changed(entry)
         if state != "live":
             self._release_if_empty(entry)  # An object may have no buffers.

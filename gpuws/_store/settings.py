@@ -92,7 +92,9 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def _days(value: Any) -> float:
+def _days(value: Any) -> float | None:
+    if value is None or str(value).lower() == "none":
+        return None
     if not 0 <= (days := float(value)) <= _MOST_DUMP_DAYS:
         raise ValueError
     return days
@@ -158,14 +160,14 @@ class WorkspaceSettings(Configurable):
         _directory,
         "a directory",
         lambda: os.path.join(platformdirs.user_cache_dir("gpuws"), "dumps"),
-        "Where kept work and checkpoints are dumped when they have waited for as long as linger allows.",
+        "Where kept work and checkpoints go on waiting when linger has run out.",
     )
     dump_days = Setting(
         "GPUWS_DUMP_DAYS",
         _days,
-        "a number of days, from 0 to 3650",
-        lambda: 7.0,
-        "How long those dumps stay. 0 makes none.",
+        "a number of days, from 0 to 3650, or None",
+        lambda: None,
+        "How long work stays there. None keeps it until it is back or freed. With 0, nothing is written.",
     )
     pinned_limit = Setting(
         "GPUWS_PINNED_LIMIT",

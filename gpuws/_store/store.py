@@ -74,17 +74,24 @@ class Store:
         self._ledger = Ledger(lambda name: self._link.mark(name))
         say, say_once = map(self._outside_lock, (surroundings.say, surroundings.say_once))
         release = functools.partial(self._release, may_fence=False)
-        host = LinkHost(functools.partial(new_descriptor, backend), self.retire, release, say, say_once)
+        host = LinkHost(
+            functools.partial(new_descriptor, backend), self.retire, release, self._leave_disk, say, say_once
+        )
         self._link: KeeperLink = KeeperLink(settings, self._heap, self._ledger, host)
         self._bound_names: tuple[int, frozenset[str]] = (-1, frozenset())
         self._has_kept = -1, False
         self.blocks = Blocks(self._lock, self._heap, self._ledger, self._link, backend, housekeeper)
-        self.values = StoredValues(self._lock, self._heap, self._ledger, self.blocks, backend, self._unknown)
+        self.values = StoredValues(
+            self._lock, self._heap, self._ledger, self.blocks, backend, surroundings, self._unknown
+        )
         self.objects = StoredObjects(self._lock, self._ledger, housekeeper.wake, self.retire)
         self.keeper = Keeper(self._lock, self._heap, self._ledger, self._link, backend)
 
     def _outside_lock(self, say: Callable[[str], None]) -> Callable[[str], None]:
         return lambda text: self._lock.run_afterwards(functools.partial(say, text))
+
+    def _leave_disk(self) -> None:
+        self._surroundings.disk.leave()
 
     def transaction(self) -> AbstractContextManager[None]:
         """One step that Ctrl-C cannot cut short, on a ledger that knows of every drop. Run no user code in it."""
@@ -127,6 +134,9 @@ class Store:
         """Those that some entry has, other than one that is called `except_by`."""
         with self._lock.held():
             return {span for span in spans if any(entry.name != except_by for entry, _ in self._ledger.users_of(span))}
+
+    def is_on_disk(self, entry: Entry) -> bool:
+        return entry in self._ledger.on_disk
 
     def has_departed(self, name: str) -> bool:
         """Whether an entry of this name has lately given its memory back."""
@@ -211,6 +221,25 @@ class Store:
             entry.kept = False
             if entry.object:
                 self.objects.set_value(entry, value)
+
+    def add_on_disk(self, entry: Entry) -> None:
+        """Admit a waiting entry whose spans stand for buffers in a dump. Its name must be free."""
+        with self._lock.held():
+            for span in {member.span for member in entry.members if not self._ledger.users_of(member.span)}:
+                span.block.users += 1
+            self._ledger.on_disk.add(entry)
+            self._ledger.add(entry)
+            self._housekeeper.start()
+
+    def bring_from_disk(self, entries: list[Entry], memories: Mapping[Span, tuple[Span, Owner]]) -> None:
+        """`memories` has a copy of each of their spans. They go on waiting, now with the keeper."""
+        with self._lock.held():
+            entries = list(filter(self.is_on_disk, entries))  # Another thread may have freed some.
+            self._ledger.bring_from_disk(entries, {source: span for source, (span, _) in memories.items()})
+            for entry in entries:
+                for member in entry.members:
+                    member.held = member.span.owner() if entry.object else self.values.array_of(member)
+            self._link.sync()
 
     def set_attached(self, entry: Entry, facts: Attached) -> None:
         with self._lock.held():
@@ -372,10 +401,12 @@ class Store:
                 self._link.look()
                 if self._heap.blocks or self._link.problem:
                     self._housekeeper.start()
+        self._surroundings.disk.look()
 
     def settle(self) -> None:
         """Give back what can be given back now. Does not wait for device work."""
         self.objects.retire_abandoned()
+        self._surroundings.disk.tend()
         while self._is_unsettled():
             self._release(may_fence=True)
             if time.monotonic() > self._heap.last_fenced + IDLE_GRACE_SECONDS:
@@ -384,6 +415,7 @@ class Store:
 
     def tidy(self) -> None:
         """The housekeeping thread's part. It makes no fence, as the user's code may be capturing a graph."""
+        self._surroundings.disk.tend()
         self._release(may_fence=False)
         if self._heap.pending and not self._link.is_behind():
             self._housekeeper.hurry()

@@ -1,7 +1,7 @@
-"""The arrays and objects that entries stand for. Each method but `array_of` takes the store's lock."""
+"""The arrays and objects that entries stand for. Each method but `load` and `array_of` takes the store's lock."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .._errors import UnknownName
 from .._memory.backend import Array, Owner
@@ -11,6 +11,7 @@ from .blocks import Blocks
 from .entry import Entry, Member
 from .ledger import Ledger
 from .lock import StoreLock
+from .surroundings import Surroundings
 
 
 class StoredValues:
@@ -23,6 +24,7 @@ class StoredValues:
         ledger: Ledger,
         blocks: Blocks,
         backend: LazyBackend,
+        surroundings: Surroundings,
         unknown: Callable[[str], UnknownName],
     ) -> None:
         self._lock = lock
@@ -30,13 +32,24 @@ class StoredValues:
         self._ledger = ledger
         self._blocks = blocks
         self._backend = backend
+        self._surroundings = surroundings
         self._unknown = unknown
+
+    def load(self, entries: Iterable[Entry | None]) -> None:
+        """Bring into memory those that are waiting on disk, and whatever shares with them. They go on waiting.
+
+        The other methods do this by themselves. But it copies and may have to make room, so whoever is going to call
+        them within a transaction calls this first.
+        """
+        if on_disk := [entry for entry in entries if entry is not None and entry in self._ledger.on_disk]:
+            self._surroundings.disk.load(on_disk)
 
     def arrays_of(self, entry: Entry) -> list[Array] | None:
         """The entry's arrays, mapped first if it is waiting. None if they have been dropped.
 
         For an object they are the bytes of its buffers.
         """
+        self.load([entry])
         with self._lock.held():
             self.map(entry)
             if entry.object:
@@ -46,6 +59,7 @@ class StoredValues:
 
     def map(self, entry: Entry) -> None:
         """Give a waiting entry's spans their addresses."""
+        self.load([entry])
         with self._lock.held():
             if entry.is_waiting:
                 self._map_waiting(entry)
@@ -79,6 +93,7 @@ class StoredValues:
 
         A waiting object must have been put together first, which cannot be done under the lock.
         """
+        self.load([entry])
         with self._lock.held():
             if entry.object:
                 if entry.object.reference is None or entry.object.reference.is_dead():

@@ -1,11 +1,11 @@
-"""The program around the workspace: its front end and its native code. Both are plugged in from above."""
+"""The program around the workspace: its front end, its native code and the disk. All are plugged in from above."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .._holders.reference_search import Root
 from .._units import without_controls
 from .cluster import Cluster
-from .entry import Namespace
+from .entry import Entry, Namespace
 from .frontend import Frontend
 
 
@@ -29,10 +29,27 @@ class NativeCode:
         """Free everything, as no more of the user's code will run."""
 
 
+class Disk:
+    """Work that went to disk when its wait ran out. This class answers where nothing can read it."""
+
+    def look(self) -> None:
+        """Admit the workspace's work on disk to the ledger, unless that has been done."""
+
+    def load(self, entries: Iterable[Entry]) -> None:
+        """Give these waiting entries memory, and fill it from the disk."""
+
+    def tend(self) -> None:
+        """Delete what has been freed, or is back and safe, and notice what another process has freed."""
+
+    def leave(self) -> None:
+        """The workspace is being closed, so its entries are about to leave the ledger without having been freed."""
+
+
 class Surroundings:
     def __init__(self) -> None:
         self.frontend = Frontend()
         self.native = NativeCode()
+        self.disk = Disk()
         self.cluster: Cluster | None = None  # None until it is needed, as it imports Dask.
         self.open_cluster: Callable[[], Cluster] | None = None
         self.own_parts: list[object] = []  # They lead to every entry, so a search for holders must not enter them.

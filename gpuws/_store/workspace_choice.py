@@ -67,10 +67,13 @@ class WorkspaceChoice:
         self._found_label = held.label
         return held
 
-    def _ask_for(self, name: str | None, linger: float) -> Exchange[tuple[HeldWorkspace, list[str]]]:
+    def owner(self) -> str:
+        """What tells this process, over a restart too, from others that ask for the same workspace."""
         process = self.kernel.connection_file if self.kernel else self.process_identity or _command_identity()
-        owner = f"{process} {self._settings.name or ''}"
-        reply = yield from self._request({"op": "open", "name": name, "owner": owner, "linger": linger})
+        return f"{process} {self._settings.name or ''}"
+
+    def _ask_for(self, name: str | None, linger: float) -> Exchange[tuple[HeldWorkspace, list[str]]]:
+        reply = yield from self._request({"op": "open", "name": name, "owner": self.owner(), "linger": linger})
         held = HeldWorkspace(reply.done["name"], label=reply.done.get("label"))
         for item in reply.items:
             held.add(item)
