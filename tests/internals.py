@@ -178,18 +178,19 @@ def leave():
 
 def replace_inotify(replacement):
     """Returns the instance that was in use. None stands for a system that has no inotify."""
-    from gpuws._inputs.file_reads import inotify
+    from gpuws._inputs.file_reads import sees_native_reads
     from gpuws._process import lasting_state
 
-    earlier, lasting_state()["inotify"] = inotify.instance(), replacement
+    sees_native_reads()  # It opens the instance.
+    earlier, lasting_state()["inotify"] = lasting_state()["inotify"], replacement
     return earlier
 
 
 def inotify_left_unread():
     """A context manager within which events pile up, as they do while native code keeps the GIL."""
-    from gpuws._inputs.file_reads import inotify
+    from gpuws._process import lasting_state
 
-    return inotify.instance().lock
+    return lasting_state()["inotify"].lock
 
 
 def recorded_files(name):

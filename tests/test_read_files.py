@@ -26,6 +26,7 @@ def write_natively(path, byte):
     descriptor = libc.creat(path.encode(), 0o600)
     libc.write(descriptor, bytes([byte]), 1), libc.close(descriptor)
 """
+VALUE = "x.tolist() if hasattr(x, 'tolist') else np.asarray(x).tolist()"
 
 
 def status(line):
@@ -52,10 +53,10 @@ def follows(sh, expression, change, flags=""):
     declaration = f"%gpu {flags} x = {expression}"
     assert status(sh.run(declaration)) == "created"
     assert status(sh.run(declaration)) == "reused"
-    before = sh.value("x.tolist()")
+    before = sh.value(VALUE)
     rebuilt = status(sh.run(change, declaration))
     assert status(sh.run(declaration)) == "reused"
-    assert before != sh.value("x.tolist()") == sh.value(f"np.asarray({expression}).tolist()")
+    assert before != sh.value(VALUE) == sh.value(f"np.asarray({expression}).tolist()")
     return rebuilt
 
 
@@ -88,8 +89,39 @@ import contextlib, sqlite3
 def query(*lines):
     with contextlib.closing(sqlite3.connect(far('db'))) as db, db: return [db.execute(q).fetchall() for q in lines][-1]
 def write(v): query('drop table if exists t', f'create table t as select {v}')
+def by_uri(): return sqlite3.connect(f"file:{far('d%62')}?mode=ro", uri=True).execute('select * from t').fetchall()
 """
-LIBRARY_OF = {HDF5: "h5py", ZARR: "zarr", PARQUET: "pyarrow", RAW: "numpy", IMAGES: "PIL", SQLITE: "sqlite3"}
+# The writer stays connected, so what it writes is only in the log.
+WAL = f"""{SQLITE}
+query('pragma journal_mode=wal', 'create table t as select 0')
+def write(v):
+    global writer
+    writer = sqlite3.connect(far('db'), isolation_level=None)
+    writer.execute(f'insert into t values ({{v}})')
+"""
+LINKED = """
+import h5py
+os.makedirs(far('a')), os.makedirs(far('b'))
+def write(v):
+    with h5py.File(far('b/data.h5'), 'w') as file: file['a'] = [v]
+    np.full(1, v).tofile(far('b/raw'))
+layout = h5py.VirtualLayout((1,), 'i8')
+layout[:] = h5py.VirtualSource('../b/data.h5', 'a', (1,))
+with h5py.File(far('a/index.h5'), 'w') as file:
+    file['link'] = h5py.ExternalLink(far('b/data.h5'), 'a')
+    file.create_virtual_dataset('virtual', layout)
+    file.create_dataset('external', (1,), 'i8', external=far('b/raw'))
+del layout, file
+def read(name):
+    with h5py.File(far('a/index.h5')) as file: return np.asarray(file[name])
+"""
+RUNS = """
+import glob, pathlib
+os.makedirs(far('1')), os.makedirs(far('2'))
+def write(v): np.save(far(f'{v}/final.npy'), v)
+"""
+JAX = "import jax, jax.numpy as jnp\ndef write(v): np.save(far('a.npy'), [v])"
+LIBRARY_OF = {HDF5: "h5py", LINKED: "h5py", ZARR: "zarr", PARQUET: "pyarrow", IMAGES: "PIL", JAX: "jax"}
 READERS = {
     "hdf5 by f-string": (HDF5, "(lambda n: read(f'{far()}/run{n}.h5'))(1)", "write(2)"),
     "hdf5 open for update": (HDF5, "read(far('run' + '1.h5'), 'a')", "write(2)"),
@@ -114,6 +146,24 @@ READERS = {
     "new class of images": (IMAGES, "images()", "write(2, 'dogs/1.png')"),
     "listing alone": (IMAGES, "len(os.listdir(far('cats')))", "write(2, 'cats/2.png')"),
     "sqlite": (SQLITE, "query('select * from t')", "write(2)"),
+    "sqlite by uri": (SQLITE, "by_uri()", "write(2)"),
+    "sqlite in wal mode": (WAL, "query('select * from t')", "writer.execute('insert into t values (2)');"),
+    "arrow's own file": (PARQUET, "pa.ipc.open_file(pa.OSFile(far('t.arrow'))).read_all()['a'].to_numpy()", "write(2)"),
+    "hdf5 external link": (LINKED, "read('link')", "write(2)"),
+    "hdf5 virtual data set": (LINKED, "read('virtual')", "write(2)"),
+    "hdf5 external storage": (LINKED, "read('external')", "write(2)"),
+    "glob of a file that appears": (RUNS, "len(glob.glob(far('*/final.npy')))", "write(2)"),
+    "glob in a directory that appears": (RUNS, "len(glob.glob(far('3/*')))", "os.mkdir(far('3')); write(3)"),
+    "glob under a root": (RUNS, "len(glob.glob('**/final.npy', root_dir=far(), recursive=True))", "write(2)"),
+    "pathlib's glob": (RUNS, "len(list(pathlib.Path(far()).glob('*/final.npy')))", "write(2)"),
+    "pathlib's rglob": (RUNS, "len(list(pathlib.Path(far()).rglob('final.npy')))", "write(2)"),
+    "exists": (RUNS, "[os.path.exists(far(f'{n}/final.npy')) for n in (1, 2)]", "write(2)"),
+    "is_file": (RUNS, "[pathlib.Path(far(f'{n}/final.npy')).is_file() for n in (1, 2)]", "write(2)"),
+    "exists no longer": (RUNS, "[os.path.exists(far('1/final.npy'))]", "os.remove(far('1/final.npy'))"),
+    "isdir": (RUNS, "[os.path.isdir(far('3'))]", "os.mkdir(far('3'))"),
+    "getsize": (RUNS, "os.path.getsize(far('1/final.npy'))", "np.save(far('1/final.npy'), [1, 2])"),
+    "jnp.load": (JAX, "np.asarray(jnp.load(far('a.npy')))", "write(2)"),
+    "jax.tree.map": (JAX, "jax.tree.map(np.load, {'a': far('a.npy')})['a']", "write(2)"),
 }
 
 
@@ -121,17 +171,76 @@ READERS = {
 @pytest.mark.parametrize("reader", READERS)
 def test_a_file_counts_whoever_opens_it_and_however_its_path_was_found(sh, far, request, reader, has_inotify):
     setup, expression, change = READERS[reader]
-    require(LIBRARY_OF[setup])
+    require(LIBRARY_OF.get(setup, "numpy"))
     if not has_inotify:
         request.getfixturevalue("without_inotify")
     sh.run(setup, "write(1)")
     assert follows(sh, expression, change).startswith("rebuilt (")
 
 
+def test_a_database_in_wal_mode_counts_by_what_is_written_and_not_by_who_reads(sh, far):
+    sh.run(WAL, "%gpu x = query('select * from t')")
+    sh.run("reader = sqlite3.connect(far('db')); reader.execute('select * from t').fetchall();")
+    assert (far / "db-wal").exists() and status(sh.run("%gpu x = query('select * from t')")) == "reused"
+    assert status(sh.run("write(1)", "%gpu x = query('select * from t')")) == "rebuilt (db changed)"
+    declaration = "%gpu x = reader.execute('select * from t').fetchall()"
+    assert status(sh.run(declaration, declaration)).startswith("reused")
+    assert status(sh.run("write(2)", declaration)) == "rebuilt (db changed)"
+    assert sh.value(VALUE) == [[0], [1], [2]]
+    sh.run("reader.close(); writer.close()")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "np.load(cfg['data'])",
+        "[np.load(p) for p in glob.glob('*.npy') + glob.glob('data/*.npy')]",
+        "[np.load(p) for p in pathlib.Path().rglob('*.npy')]",
+        "[np.load(p) for p in pathlib.Path().iterdir() if p.is_file() and p.suffix == '.npy']",
+        "(os.makedirs(cfg['out'], exist_ok=True), pathlib.Path(cfg['best']).resolve(), np.load(cfg['data']))[2]",
+        pytest.param("(lambda cfg: first_byte(cfg['data']))(cfg)", marks=needs_inotify),
+    ],
+)
+def test_what_a_notebook_writes_beside_its_data_is_no_change(sh, tmp_path, expression):
+    (tmp_path / "data").mkdir()
+    for name in ("a.npy", "data/a.npy"):
+        np.save(tmp_path / name, 1)
+    for name in ("notes.ipynb", "loss.png"):
+        (tmp_path / name).write_text("1")
+    config = "cfg = dict(data='data/a.npy', out='data/out', best='data/best.pt', plot='loss.png')"
+    sh.run(NATIVE, "import glob, pathlib", config, f"%gpu x = {expression}")
+    (tmp_path / "data/out/checkpoint-1").mkdir(parents=True)
+    for name in ("notes.ipynb", "loss.png", "new.png", "data/best.pt", "data/log.txt", "data/out/checkpoint-1/w.pt"):
+        (tmp_path / name).write_text("22")
+    assert status(sh.run(f"%gpu x = {expression}")) == "reused"
+
+
+def test_a_file_that_is_gone_is_a_change(sh, tmp_path):
+    sh.run("np.save('a.npy', 1)", "%gpu x = np.load('a.npy')", "os.remove('a.npy')")
+    assert sh.attempt("%gpu x = np.load('a.npy')").error == "FileNotFoundError"
+    assert sh.value(VALUE) == 1
+
+
+def test_a_function_that_is_listened_to_passes_for_the_original(sh):
+    require("pyarrow")
+    sh.run("""
+    import pickle, shutil, pyarrow as pa
+    open('a', 'w').close(); os.symlink('a', 'link'); os.symlink('a', 'other'); earlier = pa.OSFile('a')
+    def checks():
+        shutil.copystat('link', 'other', follow_symlinks=False)  # It asks whether `os.stat` supports that.
+        class Mine(pa.OSFile): pass
+        again = pickle.loads(pickle.dumps(os.stat))
+        return [isinstance(earlier, pa.OSFile), issubclass(Mine, pa.OSFile), again == os.stat]
+    """)
+    sh.run("%gpu x = checks()", "earlier.close()")
+    assert sh.value(VALUE) == [True, True, True]
+
+
 def test_a_pool_of_threads_from_an_earlier_cell_is_followed(sh, far):
     sh.run(RAW, "write(1); pool = multiprocessing.pool.ThreadPool(1)", "sys.pool = pool")
     try:
-        assert follows(sh, "vars(sys)['po' + 'ol'].apply(np.fromfile, [far('raw'), 'i8'])", "write(2)")
+        expression = "vars(sys)['po' + 'ol'].apply(np.fromfile, [far('raw'), 'i8'])"
+        assert follows(sh, expression, "write(2)") == "rebuilt (raw changed)"
     finally:
         sh.run("pool.close(); pool.join(); del sys.pool")
 
@@ -166,15 +275,16 @@ def test_a_tree_too_large_to_watch_counts_as_a_whole(sh, tmp_path):
 
 
 @needs_inotify
-def test_events_that_the_system_lost_are_admitted(sh):
+def test_when_the_system_loses_events_the_watched_directories_count_as_a_whole(sh):
     flood = """
     def flood():
         with internals.inotify_left_unread():
             return [first_byte(f'{n // 10_000}.raw') for n in range(10_001)][-1]
     """
     sh.run(NATIVE, flood, "write_natively('0.raw', 1); write_natively('1.raw', 1)", "%gpu x = flood()")
-    said = status(sh.run("write_natively('1.raw', 2)", "%gpu x = flood()"))
-    assert "files in ./" in said or said == "rebuilt (1.raw changed)"  # Not every kernel limits the queue.
+    assert status(sh.run("%gpu x = flood()")) == "reused"
+    assert status(sh.run("write_natively('1.raw', 2)", "%gpu x = flood()")).startswith("rebuilt")
+    assert sh.value(VALUE) == 2
 
 
 def test_the_doctor_says_when_there_is_no_inotify(sh, without_inotify):
@@ -229,7 +339,7 @@ def test_a_file_that_changes_during_the_evaluation_rebuilds_next_time(sh, read, 
     sh.run(NATIVE, "write_natively('a.raw', 1); write_natively('b.raw', 2); os.utime('a.raw', (1, 1))")
     sh.run(f"def load():\n    value = {read}\n    if value == 1: {change}\n    return value", "%gpu x = load()")
     assert status(sh.run("%gpu x = load()")) == "rebuilt (a.raw changed)"
-    assert (sh.value("x.tolist()"), status(sh.run("%gpu x = load()"))) == (2, "reused")
+    assert (sh.value(VALUE), status(sh.run("%gpu x = load()"))) == (2, "reused")
 
 
 @pytest.mark.parametrize(
@@ -266,7 +376,7 @@ def test_the_system_and_caches_do_not_count_unless_a_data_set_there_is_named(sh,
     unnamed = "%gpu y = np.load(far('set/a.npy')) + len(open('/proc/uptime').read() + open('/dev/null').read())"
     try:
         sh.run(unnamed)
-        assert follows(sh, "np.load(folder + '/a' + '.npy')", "np.save(far('set/a.npy'), 2)")
+        assert follows(sh, "np.load(folder + '/a' + '.npy')", "np.save(far('set/a.npy'), 2)").startswith("rebuilt")
         assert status(sh.run(unnamed)) == "reused"
     finally:
         sh.run("del os.environ['TORCH_HOME']")
@@ -329,7 +439,7 @@ def test_stamping_a_directory_of_revisions_leaves_no_descriptor_open(tmp_path):
 
 
 def test_the_functions_that_were_listened_to_are_put_back_after_an_error(sh):
-    functions = "(os.fsencode, os.path.expanduser, np.random.seed)"
+    functions = "list(map(id, (os.stat, os.fsencode, os.path.expanduser, np.random.seed)))"
     sh.run(f"before = {functions}")
     assert sh.attempt("%gpu x = 1 / 0").error == "ZeroDivisionError"
     assert sh.value(f"before == {functions}")
@@ -356,7 +466,7 @@ def test_watch_takes_files_and_directories(sh, tmp_path, declaration):
         change(tmp_path / "my data/deep/.hidden")
         assert status(sh.run(declaration)) == "rebuilt (a file in my data/ changed)"
     (tmp_path / "version.txt").unlink()
-    assert status(sh.run(declaration)) == "reused (version.txt is missing)"
+    assert "no file or directory 'version.txt' to watch" in sh.refusal(declaration)
 
 
 def test_adding_a_watch_rebuilds_and_removing_one_does_not(sh, tmp_path):

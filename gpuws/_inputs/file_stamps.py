@@ -2,43 +2,49 @@
 
 A record maps keys to stamps, and the end of a key says what it covers:
 
-    data/x.npy    the file's size and modification time, and what it is a link to
-    data/         the names in the directory
-    data/*/       those names, and the stamps of those files
-    data/**/      the same, at any depth
+    data/x.npy       the file's size and modification time, and what it is a link to; or only whether it is there
+    data/            the names in the directory
+    data/*/          those names, and the stamps of those files
+    data/**/         the same, at any depth
+    data/*.npy//     the paths that match the pattern
 
 A directory's stamp ends with the suffixes of the names that count. If it has none, all names count.
 """
 
+import glob
 import os
+import pathlib
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import xxhash
 
-LISTING, FILES, TREE = "/", "/*/", "/**/"
-ABSENT = "absent"
+LISTING, FILES, TREE, PATTERN = "/", "/*/", "/**/", "//"
+ABSENT, A_FILE, A_DIRECTORY = "absent", "a file", "a directory"
 UNSTEADY = "changed while it was read"  # It equals no stamp, so the next run rebuilds.
-UNSEEN = "unseen"  # Some of what was read under this directory could not be followed.
+BY_PATHLIB = "pathlib"  # It ends the stamp of a pattern whose `**` does not follow links.
+SQLITE_LOG = "-wal"
+NOTEBOOK = ".ipynb"  # Saving the notebook must change nothing.
 
-_MOST_SUFFIXES = 16
+_UNSEEN = "unseen"  # An earlier release stored this where inotify had lost events. It cannot be compared.
 _LINK = " -> "
 _NEVER_DATA = frozenset({".git", ".ipynb_checkpoints", "__pycache__", ".DS_Store", ".virtual_documents"})
-_ZARR_METADATA = ("zarr.json", ".zarray")
-_NOTEBOOK = ".ipynb"  # Saving the notebook must change nothing.
 
 
 def file_stamp(path: str) -> str | None:
     try:
-        facts = os.stat(path)
+        return _size_and_time(os.stat(path))
     except (OSError, ValueError):
         return None
-    return _size_and_time(facts)
 
 
 def _size_and_time(facts: os.stat_result) -> str | None:
     return f"{facts.st_size} {facts.st_mtime_ns}" if stat.S_ISREG(facts.st_mode) else None
+
+
+def presence(path: str) -> str:
+    return A_DIRECTORY if os.path.isdir(path) else A_FILE if os.path.exists(path) else ABSENT
 
 
 def _digest(text: str) -> str:
@@ -48,10 +54,6 @@ def _digest(text: str) -> str:
 def is_hub_reference(path: str) -> bool:
     """Hugging Face's cache says in such a file which revision a branch is at, and often writes it again unchanged."""
     return "/refs/" in path and "/models--" in path
-
-
-def _open_without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)  # It may be a named pipe.
 
 
 class Stamper:
@@ -64,14 +66,14 @@ class Stamper:
     def file(self, path: str) -> str | None:
         """None unless it is a regular file."""
         try:
-            if is_hub_reference(path):
-                with open(path, errors="replace", opener=_open_without_waiting) as file:
-                    return _digest(file.read(100))
             facts = os.lstat(path)
             if is_link := stat.S_ISLNK(facts.st_mode):
                 facts = os.stat(path)
             if (stamp := _size_and_time(facts)) is None:
                 return None
+            if is_hub_reference(path):
+                with open(path, errors="replace") as file:
+                    return _digest(file.read(100))
             self.newest_change = max(self.newest_change, facts.st_mtime_ns)
             if is_link:
                 return stamp + self._link_to(os.path.realpath(path))
@@ -94,28 +96,29 @@ class Stamper:
         """None if it cannot be listed."""
         directory, kind = split(key)
         try:
-            if kind == TREE:
+            if kind == PATTERN:
+                names = sorted(_matches(directory, BY_PATHLIB in suffixes))
+            elif kind == TREE:
                 names = sorted(f"{name} {self.file(path)}" for name, path in _tree(directory, suffixes))
             else:
                 names = sorted(name for name in os.listdir(directory) if name[0] != "." and _counts(name, suffixes))
-            if kind == FILES:
-                names = [f"{name} {self._member(f'{directory}/{name}')}" for name in names]
+            if kind == FILES:  # Stored stamps of this kind leave out the links.
+                names = [f"{name} {str(self.file(f'{directory}/{name}')).partition(_LINK)[0]}" for name in names]
         except (OSError, ValueError):
             return None
         return "/".join([_digest("/".join(names)), *sorted(suffixes)])
 
-    def _member(self, path: str) -> str | None:
-        """Without the link, as the first release computed it."""
-        return (stamp := self.file(path)) and stamp.partition(_LINK)[0]
-
-    def again(self, key: str, earlier: str) -> str | None:
+    def again(self, key: str, earlier: str) -> str:
+        """The present stamp, of the same sort as the earlier one."""
         if key.endswith("/"):
-            return self.directory(key, earlier.split("/")[1:])
-        now = self.file(key)
-        if now is None and earlier == ABSENT and os.path.lexists(key):
-            return "a directory" if os.path.isdir(key) else None
-        # The first release did not record links, and a file may be replaced by a link to itself.
-        return now if now is None or _LINK in earlier else now.partition(_LINK)[0]
+            return self.directory(key, earlier.split("/")[1:]) or ABSENT
+        if key.endswith(SQLITE_LOG) and _is_empty(earlier) and _is_empty(self.file(key) or ABSENT):
+            return earlier  # A mere reader makes an empty log, and the last to leave deletes it.
+        return presence(key) if earlier in (ABSENT, A_FILE, A_DIRECTORY) else self.file(key) or ABSENT
+
+
+def _is_empty(stamp: str) -> bool:
+    return stamp == ABSENT or stamp.startswith("0 ")
 
 
 def suffix_of(path: str) -> str:
@@ -124,15 +127,10 @@ def suffix_of(path: str) -> str:
     return dot + ending if stem else ""
 
 
-def few(suffixes: Collection[str]) -> Collection[str]:
-    """Where names such as `0.17` have countless suffixes, all names count."""
-    return suffixes if len(suffixes) <= _MOST_SUFFIXES else ()
-
-
 def _counts(name: str, suffixes: Collection[str]) -> bool:
     if name in _NEVER_DATA:
         return False
-    return suffix_of(name) in suffixes if suffixes else not name.endswith(_NOTEBOOK)
+    return suffix_of(name) in suffixes if suffixes else not name.endswith(NOTEBOOK)
 
 
 def _tree(root: str, suffixes: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -151,13 +149,30 @@ def _tree(root: str, suffixes: Collection[str]) -> Iterator[tuple[str, str]]:
                 yield f"{directory[len(root) :]}/{name}", os.path.join(directory, name)
 
 
+def _matches(pattern: str, by_pathlib: bool) -> Iterator[str]:
+    root = pathlib.Path(root_of_pattern(pattern))
+    if by_pathlib:
+        paths: Iterable[str] = map(str, root.glob(str(pathlib.Path(pattern).relative_to(root))))
+    else:
+        paths = glob.iglob(pattern, recursive=True)
+    return (path for path in paths if not path.endswith(NOTEBOOK) and _NEVER_DATA.isdisjoint(path.split(os.sep)))
+
+
+def root_of_pattern(pattern: str) -> str:
+    """The directory under which all its matches lie."""
+    root = os.path.dirname(pattern)
+    while glob.has_magic(root):
+        root = os.path.dirname(root)
+    return root or "."
+
+
 def key_for(directory: str, kind: str) -> str:
     return directory.rstrip("/") + kind
 
 
 def split(key: str) -> tuple[str, str]:
-    """The directory and the kind of a directory's key."""
-    kind = next(kind for kind in (TREE, FILES, LISTING) if key.endswith(kind))
+    """The directory or pattern, and the kind, of a key that is not a file's."""
+    kind = next(kind for kind in (PATTERN, TREE, FILES, LISTING) if key.endswith(kind))
     return key.removesuffix(kind) or "/", kind
 
 
@@ -165,11 +180,19 @@ def paths_of(keys: Iterable[str]) -> list[str]:
     return [split(key)[0] if key.endswith("/") else key for key in keys]
 
 
-def label(key: str) -> str:
+def _label(key: str) -> str:
     if not key.endswith("/"):
-        return "the revision in Hugging Face's cache" if is_hub_reference(key) else os.path.basename(key)
-    directory, kind = split(key)
-    return f"{'the list of files' if kind == LISTING else 'a file'} in {key_for(directory, '/')}"
+        name = os.path.basename(key).removesuffix(SQLITE_LOG)
+        return "the revision in Hugging Face's cache" if is_hub_reference(key) else name
+    path, kind = split(key)
+    directory = key_for(root_of_pattern(path) if kind == PATTERN else path, "/")
+    return f"{'a file' if kind in (FILES, TREE) else 'the list of files'} in {directory}"
+
+
+def changed(recorded: Mapping[str, str]) -> list[str]:
+    """A label for each thing that is no longer as it was. That includes a file that is gone."""
+    again = Stamper().again
+    return [_label(key) for key, stamp in recorded.items() if stamp != _UNSEEN and again(key, stamp) != stamp]
 
 
 class FileChanges(NamedTuple):
@@ -179,33 +202,15 @@ class FileChanges(NamedTuple):
 
 
 def compare(recorded: Mapping[str, str]) -> FileChanges:
-    found, stamper = FileChanges([], [], []), Stamper()
-    for key, stamp in recorded.items():
-        if stamp == UNSEEN:
-            found.unchecked.append(f"files in {key_for(split(key)[0], '/')}")
-        elif ((now := stamper.again(key, stamp)) or ABSENT) != stamp:
-            if not key.endswith("/") and (store := _zarr_array_holding(key)):
-                found.changed.append(label(key_for(store, TREE)))
-            else:
-                (found.missing if now is None else found.changed).append(label(key))
-    return found
-
-
-def _zarr_array_holding(path: str) -> str | None:
-    """A chunk that is gone is a change and not a missing file, because Zarr deletes one that is filled with zeros."""
-    if not path[-1].isdigit():
-        return None
-    while os.path.basename(path := os.path.dirname(path)):
-        if any(os.path.exists(os.path.join(path, name)) for name in _ZARR_METADATA):
-            return path
-    return None
+    return FileChanges(changed(recorded), [], [])
 
 
 def for_other_machine(recorded: Mapping[str, str]) -> dict[str, str]:
     """Copies have other times and links, so what is here now stands for what was read, unless a size differs."""
     stamper, stamps = Stamper(), dict(recorded)
     for key, stamp in recorded.items():
-        now = None if stamp in (ABSENT, UNSTEADY, UNSEEN) else stamper.again(key, stamp)
-        if now is not None and (key.endswith("/") or now.partition(" ")[0] == stamp.partition(" ")[0]):
-            stamps[key] = now
+        if stamp not in (ABSENT, A_FILE, A_DIRECTORY, UNSTEADY, _UNSEEN):
+            now = stamper.again(key, stamp)
+            if now != ABSENT and (key.endswith("/") or now.partition(" ")[0] == stamp.partition(" ")[0]):
+                stamps[key] = now
     return stamps

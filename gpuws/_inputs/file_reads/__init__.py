@@ -4,12 +4,12 @@ Python's audit events tell of every file that Python code opens, on any thread. 
 processes. Linux can tell an unprivileged process of those only through inotify, and only in directories that it was
 asked to watch beforehand. (fanotify needs privileges to cover a whole file system, a seccomp filter can never be
 removed, and ptrace would slow every system call and shut debuggers out.) So a directory is watched as soon as there is
-a sign that the evaluation may use it: its name is in the code, Python lists it or opens a file in it, or a library
-prepares its path for native code.
+a sign that the evaluation may use it: its name is in the code, Python looks at it or at a file in it, or a
+library prepares its path for native code.
 """
 
 from .handles import files_behind
-from .inotify import is_available as sees_native_reads
+from .native_reads import sees_native_reads
 from .record import stamps_of, watched_stamps
 from .watch import Watch, count_as_read, is_watching, tidy, watching
 

@@ -1,36 +1,41 @@
 """Turning what a watch saw into the stamps that an entry records."""
 
+import collections
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator
 
 from ..._errors import Error
-from ..file_stamps import ABSENT, FILES, LISTING, TREE, UNSEEN, UNSTEADY, Stamper, few, key_for, suffix_of
-from .watch import Watch, paths_among, tidy
+from .. import file_stamps
+from ..file_stamps import ABSENT, FILES, LISTING, PATTERN, SQLITE_LOG, TREE, UNSTEADY, Stamper, key_for, suffix_of
+from . import native_reads
+from .native_reads import Use
+from .watch import Watch, paths_among
 
 _MOST_KEYS = 1000  # A record of each file in a large data set would be too much for the keeper.
-_MOST_NAMED_ONE_BY_ONE = 16
-_LIKE_A_FILE = re.compile(r"[^./]\.[A-Za-z]\w{0,11}$")
-# inotify does not say who opened a file, and editors, terminals and child processes open these.
-_OTHERS_READ = (".ipynb", ".py", ".pyc", ".so", ".log", ".out")
+_MANY_IN_A_DIRECTORY = 100
+_MOST_SUFFIXES = 16  # Names such as `0.17` have countless suffixes, and then all names count.
+_MOST_UNSTEADY = 16
+# inotify does not say who opened a file, and editors, terminals and child processes open these. SQLite's readers write
+# to the last.
+_NOT_READ_AS_DATA = (".ipynb", ".py", ".pyc", ".so", ".log", ".out", "-shm")
 _CLOCK_TICK_SECONDS = 0.01
+
+Directories = dict[str, set[str]]  # For each key, the suffixes of the names that count. No suffixes means all.
 
 
 def stamps_of(watch: Watch, texts: Iterable[str]) -> dict[str, str]:
     """Call after the evaluation. `texts` are those in the code and its inputs."""
     stamper = Stamper()
-    files = _files(watch, stamper, texts)
-    directories = _listings(watch, files)
-    directories |= {key_for(root, TREE): set() for root in (*_wholly_read(watch), *watch.read_elsewhere)}
-    unsteady = [path for path, stamp in files.items() if stamp == UNSTEADY][:_MOST_NAMED_ONE_BY_ONE]
+    uses = {watch.absolute(path): use for path, use in watch.native.files.items()} if watch.native else {}
+    read_natively = _read_natively(watch, uses)
+    files = _files(watch, stamper, uses, [*watch.used, *_named_files(watch, uses, texts), *read_natively])
+    directories = _directories(watch, files, read_natively)
+    unsteady = [path for path, stamp in files.items() if stamp == UNSTEADY][:_MOST_UNSTEADY]
     _gather_into_directories(files, directories)
     stamps = files | dict.fromkeys(unsteady, UNSTEADY)
     for key, suffixes in directories.items():
-        if (stamp := stamper.directory(key, few(suffixes))) is not None:
-            stamps[key] = stamp
-    if watch.native is not None and watch.native.has_lost_events:
-        stamps[key_for(".", TREE)] = UNSEEN
+        stamps[key] = stamper.directory(key, suffixes if len(suffixes) <= _MOST_SUFFIXES else ()) or ABSENT
     _outlast_the_tick(stamper)
     return dict(sorted(stamps.items()))
 
@@ -54,48 +59,52 @@ def _outlast_the_tick(stamper: Stamper) -> None:
         time.sleep(_CLOCK_TICK_SECONDS - age)
 
 
-def _files(watch: Watch, stamper: Stamper, texts: Iterable[str]) -> dict[str, str]:
-    """The files that were read, named or looked for."""
-    uses = {} if watch.native is None else watch.native.files
-    use_of = {watch.absolute(path): use for path, use in uses.items()}
-    written = set(map(watch.absolute, watch.written))
-    written |= {path for path, use in use_of.items() if use.was_written_first}
-    stamps: dict[str, str] = {}
-    seen = set(map(watch.absolute, watch.opened_by_machinery))
+def _read_natively(watch: Watch, uses: dict[str, Use]) -> list[str]:
+    """What inotify saw read, but for Python's own reads."""
+    if watch.native is None or not uses:
+        return []
+    by_python = set(map(watch.absolute, [*watch.opened, *watch.used_by_machinery]))
+    return [
+        path
+        for path, use in watch.native.files.items()
+        if use.was_read and watch.absolute(path) not in by_python
+        if not (os.path.basename(path)[0] == "." or path.endswith(_NOT_READ_AS_DATA) or watch.is_ignored(path))
+    ]
 
+
+def _named_files(watch: Watch, uses: dict[str, Use], texts: Iterable[str]) -> list[str]:
+    """A file that is named counts unless it was surely not read. A config also names the files that training writes."""
+    watched = set(map(watch.absolute, watch.native.watched)) if watch.native else set()
+    counted, untouched = [], []
+    for path in paths_among(texts) - watch.opened.keys():
+        if (os.path.isfile(path) or path.endswith(SQLITE_LOG)) and not watch.is_ignored(path):
+            real = os.path.realpath(path)
+            is_untouched = os.path.dirname(real) in watched and real not in uses and not path.endswith(SQLITE_LOG)
+            (untouched if is_untouched else counted).append(path)
+    # A buffer or a mapping from an earlier cell is read with no event.
+    held = {*native_reads.open_files(), *native_reads.mapped_files()} if untouched else set()
+    return counted + [path for path in untouched if os.path.realpath(path) in held]
+
+
+def _files(watch: Watch, stamper: Stamper, uses: dict[str, Use], maybe_read: list[str]) -> dict[str, str]:
+    """What the evaluation wrote counts only if it went on to read it, and then as it is now."""
+    written = {*map(watch.absolute, watch.written), *(path for path, use in uses.items() if use.was_written_first)}
+    stamps = {
+        path: found
+        for path, found in watch.looked_for.items()
+        if watch.absolute(path) not in written and (found == ABSENT or os.path.lexists(path))
+    }
+    for path in maybe_read:
+        use = uses.get(absolute := watch.absolute(path), Use())
+        if path.endswith(SQLITE_LOG):
+            stamps[path] = stamper.file(path) or ABSENT
+        elif (absolute not in written or use.was_read) and (now := stamper.file(path)) is not None:
+            stamps[path] = UNSTEADY if use.changed_after_reading else now
     for path, before in watch.opened.items():
-        seen.add(absolute := watch.absolute(path))
-        now = stamper.file(path)
-        if before is None and now is None:
-            if absolute not in written and not os.path.lexists(path):
-                stamps[path] = ABSENT  # As a chunk of a Zarr array is, until it is first written.
-        elif now is not None:
-            stamps[path] = now if before in (now, None) else UNSTEADY
-
-    # A file that is only named may have been read where nothing was watched, or only asked for its size.
-    named = {path: watch.named.get(path) for path in paths_among(texts) if not watch.is_ignored(path)}
-    absent = []  # Only named ones. Libraries also encode what is no path, such as a child's environment.
-    for path, before in (named | watch.handed_over).items():
-        absolute = watch.absolute(path)
-        use = use_of.get(absolute)
-        if path in stamps or (absolute in written and not (use and use.was_read)):
-            continue
         if (now := stamper.file(path)) is not None:
-            seen.add(absolute)
-            is_steady = not use.changed_after_reading if use else before in (now, None) or watch.native is None
-            stamps[path] = now if is_steady else UNSTEADY
-        elif path in named and _LIKE_A_FILE.search(path) and not os.path.lexists(path):
-            absent.append(path)
-    # The code may have looked for such a file, and would do otherwise if it were there.
-    stamps |= dict.fromkeys(absent if len(absent) <= _MOST_NAMED_ONE_BY_ONE else (), ABSENT)
-
-    for path, use in uses.items():
-        absolute, name = watch.absolute(path), os.path.basename(path)
-        if absolute in seen or not use.was_read or name[0] == "." or name.endswith(_OTHERS_READ):
-            continue
-        if not watch.is_ignored(path) and (now := stamper.file(path)) is not None:
-            seen.add(absolute)
-            stamps[tidy(path)] = UNSTEADY if use.changed_after_reading else now
+            stamps[path] = now if before in (now, None) else UNSTEADY
+        elif before is None and watch.absolute(path) not in written and not os.path.lexists(path):
+            stamps[path] = ABSENT  # As a chunk of a Zarr array is, until it is first written.
     return stamps
 
 
@@ -110,67 +119,70 @@ def _ancestors(path: str) -> Iterator[tuple[str, str]]:
         path = _parent(path)
 
 
-def _listings(watch: Watch, files: dict[str, str]) -> dict[str, set[str]]:
-    """The directories whose names matter, each with the suffixes of those names. No suffixes means all."""
-    natively = set() if watch.native is None else watch.native.listed
-    if not (watch.listed or watch.globbed or natively):
-        return {}
-    followed: dict[str, set[str]] = {}
-    for path in files:
+def _suffixes_followed(paths: Iterable[str]) -> Directories:
+    """For each directory, the types of the names in it that led to one of these files."""
+    followed: Directories = collections.defaultdict(set)
+    for path in paths:
         for directory, step in _ancestors(path):
-            if suffix_of(step) in (suffixes := followed.setdefault(directory, set())):
+            if suffix_of(step) in followed[directory]:
                 break
-            suffixes.add(suffix_of(step))
-    # Another process may have listed these, so they count only if the evaluation went on to read there.
-    listings = {directory: followed[directory] for directory in natively & followed.keys()}
-    patterns = {suffix for suffix in watch.glob_suffixes if suffix is not None}
-    for directory in watch.globbed:
-        listings[directory] = set() if None in watch.glob_suffixes else patterns | followed.get(directory, set())
-    listings |= {directory: set() for directory in watch.listed}
-    for directory in listings.keys() & followed.keys():
-        if watch.absolute(directory) == watch.absolute("."):  # All sorts of files come and go beside a notebook.
-            listings[directory] = listings[directory] or followed[directory]
-    return {key_for(directory, LISTING): suffixes for directory, suffixes in listings.items()}
+            followed[directory].add(suffix_of(step))
+    return dict(followed)
 
 
-def _wholly_read(watch: Watch) -> list[str]:
-    """The trees in which native code was at work, and inotify cannot say on which files."""
-    if (native := watch.native) is None:
-        return sorted(watch.handed_directories)
-    by_python = watch.opened.keys() | watch.written | watch.listed | watch.globbed
-    used = (native.files.keys() | native.listed) - by_python
-    doubtful = native.trees if native.has_lost_events else native.partly_watched
-    return [root for root in doubtful if any(f"{path}/".startswith(f"{root}/") for path in used)]
+def _directories(watch: Watch, files: dict[str, str], read_natively: list[str]) -> Directories:
+    found: Directories = {key_for(root, TREE): set() for root in watch.trees}
+    for pattern, by_pathlib in watch.patterns.items():
+        found[key_for(pattern, PATTERN)] = {file_stamps.BY_PATHLIB} if by_pathlib else set()
+    if (native := watch.native) is not None:
+        # Another process may have listed a directory, so that counts only if native code went on to read there.
+        followed = _suffixes_followed(read_natively)
+        found |= {key_for(directory, LISTING): followed[directory] for directory in native.listed & followed.keys()}
+        found |= {key_for(root, TREE): set() for root in native.partly_watched if root in followed}
+        if native.has_lost_events:
+            found |= {key_for(directory, FILES): set() for directory in filter(os.path.isdir, native.watched)}
+    for directory in watch.listed:
+        suffixes: set[str] = set()
+        if (here := watch.absolute(directory)) == watch.absolute("."):
+            # All sorts of files come and go beside a notebook, so only the types that were read count.
+            read = [path for path in (*watch.opened, *watch.used, *read_natively) if files.get(path, ABSENT) != ABSENT]
+            suffixes = _suffixes_followed(map(watch.absolute, read)).get(here, set())
+        found[key_for(directory, LISTING)] = suffixes
+    return found
 
 
-def _gather_into_directories(files: dict[str, str], directories: dict[str, set[str]]) -> None:
-    """Until there are few enough keys, replace the largest group of them by its directory, deepest first."""
-    depth = max((key.count("/") for key in (*files, *directories)), default=0)
-    while len(files) + len(directories) > _MOST_KEYS and depth >= 0:
-        groups: dict[str, list[str]] = {}
-        for key in (*files, *directories):
-            steps = key.split("/")
-            if len(steps) > depth and (root := _root_at(steps, depth)) is not None:
-                groups.setdefault(root, []).append(key)
-        for root, keys in sorted(groups.items(), key=lambda group: -len(group[1])):
-            if len(keys) > 1 and len(files) + len(directories) > _MOST_KEYS:
-                _gather(root, keys, files, directories)
-        depth -= 1
+def _gather_into_directories(files: dict[str, str], directories: Directories) -> None:
+    """While there are too many keys, let a directory that has many stand for them, deepest first."""
+    if len(files) + len(directories) <= _MOST_KEYS:
+        return
+    below: dict[str, list[str]] = collections.defaultdict(list)
+    for key in (*files, *directories):
+        for directory, _ in _ancestors(_place_of(key)):
+            below[directory].append(key)
+    for root in sorted(below, key=lambda root: (root == ".", -root.count("/"), -len(below[root]))):
+        keys = [key for key in dict.fromkeys(below[root]) if key in files or key in directories]
+        is_bounded = os.path.basename(root) not in ("", "..")
+        if is_bounded and len(keys) > _MANY_IN_A_DIRECTORY and len(files) + len(directories) > _MOST_KEYS:
+            key = _gather(root, keys, files, directories)
+            for directory, _ in _ancestors(root):
+                below[directory].append(key)
 
 
-def _root_at(steps: list[str], depth: int) -> str | None:
-    """None where that would be the whole file system, or a directory above the working one."""
-    if depth == 0:
-        return None if steps[0] in ("", "..") else "."
-    return None if steps[depth - 1] in ("", "..") else "/".join(steps[:depth])
+def _place_of(key: str) -> str:
+    if not key.endswith("/"):
+        return key
+    path, kind = file_stamps.split(key)
+    return file_stamps.root_of_pattern(path) if kind == PATTERN else path
 
 
-def _gather(root: str, keys: list[str], files: dict[str, str], directories: dict[str, set[str]]) -> None:
+def _gather(root: str, keys: list[str], files: dict[str, str], directories: Directories) -> str:
     paths = [key for key in keys if key in files and os.path.basename(key)[0] != "."]
-    inner = [key for key in keys if key in directories and key != key_for(root, LISTING)]
+    inner = {key: directories.pop(key) for key in keys if key in directories}
     is_flat = not inner and all(_parent(path) == root for path in paths)
-    kinds = [directories.pop(key) for key in inner]
-    suffixes = set(map(suffix_of, paths)).union(*kinds) if all(kinds) else set()
+    has_all_names = any(not suffixes or key.endswith(PATTERN) for key, suffixes in inner.items())
     for path in paths:
         del files[path]
-    directories[key_for(root, FILES if is_flat else TREE)] = suffixes
+    key = key_for(root, FILES if is_flat else TREE)
+    is_whole = has_all_names or directories.get(key) == set()
+    directories[key] = set() if is_whole else set(map(suffix_of, paths)).union(*inner.values())
+    return key
