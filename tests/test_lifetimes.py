@@ -113,7 +113,7 @@ def test_a_global_that_a_scripts_function_needs_is_left_and_named(k, tmp_path):
     script = "import gpuws\nx = gpuws.workspace().declare('x', lambda: 5)\ndef g(): return x\ndef f(): return g()"
     (tmp_path / "needs.py").write_text(script)
     k.run("%run needs.py", "del x, g")
-    assert k.value("f().tolist()") == [5]
+    assert k.value("f().tolist()") == 5
     k.run(k.value("ws.why('x').holders[0].release"))
     assert k.value("settled().arrays") == ()
 

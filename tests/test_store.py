@@ -97,7 +97,7 @@ def test_a_release_that_fails_halfway_repeats_none_and_loses_no_other(lab):
     deadline = time.monotonic() + 20
     while len(released) < 4 and time.monotonic() < deadline: internals.await_housekeeping()
     state = ws.snapshot()
-    b = ws.declare("b", lambda: np.array([1]))
+    b = ws.declare("b", lambda: xp.asarray([1]))
     print(len(released), len(set(released)), state.device_bytes >> 20, state.arrays, b)
     """
     finished = run(lab, code, GPUWS_WORKSPACE="w")
@@ -117,7 +117,7 @@ def test_an_array_that_expires_while_its_declaration_is_checked_is_built_again(l
         return backend.checksum(array)
     assert "a" in ws
     backend.checksum = checksum_after_expiry
-    a = ws.declare("a", lambda: np.array([2]))
+    a = ws.declare("a", lambda: xp.asarray([2]))
     print(a, ws["a"] is a, [info.name for info in ws.snapshot().arrays if not info.dropped])
     """
     finished = run(lab, code, GPUWS_WORKSPACE="w")
