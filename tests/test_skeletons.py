@@ -470,7 +470,7 @@ def test_a_damaged_or_later_skeleton_is_refused():
     skeleton, memories = stored([np.zeros(1024)])
     for wrong, memories_given, message in [
         (skeleton[:25], memories, "damaged"),
-        (skeleton.replace(b"skeleton 1", b"skeleton 9"), memories, "Upgrade gpuws"),
+        (skeleton.replace(b"skeleton 2", b"skeleton 9"), memories, "Upgrade gpuws"),
         (skeleton, [], "do not match"),
     ]:
         with pytest.raises(Unloadable, match=message):

@@ -1,6 +1,7 @@
 """Choosing the entries that a checkpoint or a dump takes, and finding what each consists of now."""
 
 import math
+import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .._store.store import Store
 from .._transfer.transfers import Transfers
 from .._values import conversion
 from .._values.regions import place_of
-from .saved import saved_copy, span_at, with_sharers
+from .saved import saved_copy, span_at, with_sharers_among
 
 
 class Captured(NamedTuple):
@@ -54,7 +55,7 @@ class Capturer:
         self._recorder = recorder
 
     def choose(self, names: Iterable[object], only_kept: bool) -> list[Entry]:
-        """The named entries, or else all or the kept ones, with whatever shares memory with them."""
+        """The named entries, or else all or the kept ones, with whatever shares memory or objects with them."""
         store = self._store
         store.refresh()
         present = {entry for entry in store.current() if not entry.has_lost_name() or is_wrapped(entry)}
@@ -64,11 +65,10 @@ class Capturer:
         refuse_on_cluster(chosen, "copied")
         present = {entry for entry in present if not entry.attached and not entry.spread}
         chosen = chosen or [entry for entry in store.current() if entry in present and (entry.kept or not only_kept)]
-
-        def sharers_of(entry: Entry) -> Iterable[Entry]:
-            return filter(present.__contains__, store.entries_using(member.span for member in entry.members))
-
-        return with_sharers(filter(None, chosen), sharers_of)
+        for entry in present:  # The running cell may have made it share something since it was recorded.
+            if entry.object and entry.in_use and not entry.is_waiting and entry not in chosen:
+                self._recorder.record(entry, math.inf)
+        return with_sharers_among(filter(None, chosen), (entry for entry in store.current() if entry in present))
 
     def wait_for_device(self) -> None:
         backend = self._backend()
@@ -98,6 +98,8 @@ class Capturer:
         """An entry as it would be if it held `value`, which stays where it lies."""
         backend, saved = self._backend(), saved_copy(entry)
         saved.incomplete = False
+        if not entry.object:  # These are not the entry's own arrays, so a rollback must not write to those.
+            saved.id = os.urandom(8).hex()
         if not entry.object and type(value) is backend.xp.ndarray and not dtypes.remedy_for(value.dtype):
             layout = layout_of(value)
             holders.append(array := backend.xp.asarray(value, layout.dtype, layout.order))

@@ -10,10 +10,12 @@ from .._errors import Error
 from .._memory.backend import Array, Block
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
+from .._objects import sharers
 from .._objects.contents import Contents
 from .._objects.intake import Intake
 from .._objects.recorder import Recorder, footprint_of, recording_of
-from .._process import uninterrupted
+from .._process import identity, uninterrupted
+from .._store.descriptions import skeleton_of
 from .._store.entry import Entry, OutOfDate, spans_of
 from .._store.held_object import HeldObject
 from .._store.store import Placed, Store
@@ -21,6 +23,7 @@ from .._store.stored_objects import held_by
 from .._store.surroundings import Surroundings
 from .._values import code
 from .._values.buffers import Buffer
+from .._values.containers import Containers
 from .._values.overwriting import Overwriting
 from .._values.skeleton import Parts, Unloadable
 from .capture import Capturer, is_wrapped
@@ -38,6 +41,7 @@ class _Job:
     entry: Entry | None = None  # The one of that name, if it can take the contents and stay the same entry.
     value: Any = None
     parts: Parts | None = None  # Of its object, if those are still good.
+    containers: Containers | None = None  # It holds the ids of what was loaded, until that is recorded.
     is_wrapped: bool = False
 
 
@@ -78,6 +82,7 @@ class PutBack:
         self._intake = intake
         self._contents = contents
         self._recorder = recorder
+        self._stands_for: dict[str, tuple[str, str]] = {}  # By name: an entry that was made here, and the saved one.
 
     def put_back(self, saved: list[Entry], may_take_memory: bool, pristine: Container[str] = ()) -> list[Returned]:
         """In place wherever that can be done. The memory of `saved` is mapped, and the caller keeps it alive.
@@ -111,8 +116,12 @@ class PutBack:
             if attached.object and attached.is_current:
                 store.set_out_of_date(attached, OutOfDate(f"putting {saved[0].name} back has moved it onto a copy"))
         entries = [entry for entry, _ in returned]
-        for other in store.entries_using(spans_of(entry for entry in entries if entry.object)):
-            if other.object and other.state == "live" and other not in entries:
+        others = [other for other in store.objects.live() if other not in entries]
+        affected = store.entries_using(spans_of(entry for entry in entries if entry.object))
+        for entry in entries:
+            affected += sharers.sharing_objects(skeleton_of(entry), others)
+        for other in others:
+            if other in affected:
                 self._recorder.record(other, math.inf)
         self._recorder.note_taken(entries, self._surroundings.frontend.namespace)
         return returned
@@ -137,7 +146,10 @@ class PutBack:
         def shape_of(entry: Entry) -> list[object]:
             return [(member.key, member.layout, member.span.block.card) for member in entry.members]
 
-        fits = not entry.incomplete and shape_of(entry) == shape_of(saved)
+        # An entry that was declared since has other arrays, which the user may hold under other names.
+        is_same = entry.id == saved.id or self._stands_for.get(entry.name) == (entry.id, saved.id)
+        is_unseen = entry.is_waiting and self._store.entries_using(spans_of([entry])) == [entry]
+        fits = (is_same or is_unseen) and not entry.incomplete and shape_of(entry) == shape_of(saved)
         if not fits or (arrays := self._store.values.arrays_of(entry)) is None:
             return _Job(saved)
         for old, member in zip(saved.members, entry.members, strict=True):
@@ -145,7 +157,7 @@ class PutBack:
         return _Job(saved, entry, arrays)
 
     def _offer_buffers(self, job: _Job, targets: _Targets) -> None:
-        """A saved buffer goes back under the very tensor or array that it was taken from."""
+        """A saved buffer goes back under the very storage or array that it was taken from."""
         by_holder = {holder: buffer for buffer in (job.parts.buffers if job.parts else ()) for holder in buffer.holders}
         for member in job.saved.members:
             buffer = by_holder.get(member.buffer.holder or "") if member.buffer else None
@@ -170,17 +182,21 @@ class PutBack:
             buffer = targets.buffers.get(span)
             return self._store.blocks.view(targets.spans[span]) if buffer is None else buffer.as_bytes()
 
-        overwriting = Overwriting({node for job in jobs if job.parts for node in job.parts.writable_arrays})
-        for job in jobs:
-            skeleton, members = held_by(job.saved).recording.skeleton, job.saved.members
+        live, is_read_only = [job.parts for job in jobs if job.parts], self._store.blocks.attached_at
+        overwriting = Overwriting(
+            {node for parts in live for node in parts.writable_arrays(is_read_only)},
+            {key: container for parts in live for key, container in parts.containers.by_id.items()},
+        )
+        for job in sorted(jobs, key=lambda job: -sharers.generation_of(job.saved)):
+            skeleton, members = skeleton_of(job.saved), job.saved.members
             if job.parts is not None:
                 job.parts.clear_gradients()
                 if job.parts.skeleton == skeleton and all(member.span in in_place for member in members):
-                    overwriting.done |= job.parts.nodes  # Only its buffers had changed.
+                    overwriting.done.update(job.parts.nodes, job.parts.containers.by_id)  # Only buffers had changed.
                     continue
             memories = [member.part_of(memory_of(member.span)) for member in members]
             try:
-                job.value, job.parts = overwriting.load(skeleton, memories, job.value), None
+                (job.value, job.containers), job.parts = overwriting.load(skeleton, memories), None
             except Unloadable as error:
                 raise Error(f"{job.saved.name} cannot be put back. {error}") from None
 
@@ -209,9 +225,15 @@ class PutBack:
                 array = backend.wrap(owner, span.address, span.block.device, member.layout)
                 placed.append(Placed(member.key, member.layout, span, array))
             job.value, entry = [each.array for each in placed], store.add(saved.name, placed, saved.origin, saved.kept)
-        elif (altered := entry.altered_dict()) is not None:
-            altered.clear()
-            altered.update(zip((member.key for member in entry.members), job.value, strict=True))
+        elif entry.variable and (altered := entry.altered_dict()) is not None:
+            members = dict(zip((member.key for member in entry.members), job.value, strict=True))
+            if identity(altered) == entry.variable.identity:
+                altered.clear()
+                altered.update(members)
+            else:
+                entry.variable.namespace[entry.name] = members
+        if entry.id != saved.id:
+            self._stands_for[entry.name] = entry.id, saved.id
         checksums = map(backend.checksum, job.value) if is_pristine else (member.checksum for member in saved.members)
         store.reset(entry, saved, list(checksums))
         return entry
@@ -230,7 +252,7 @@ class PutBack:
             own = [m for m in members if all(user.name == saved.name for user in store.entries_using([m.span]))]
             lineage = lineage._replace(pristine=self._contents.pristine(value, parts.skeleton, members, own))
             checksums = [member.checksum for member in members]
-        recording, footprint = recording_of(value, housed), footprint_of(housed)
+        recording, footprint = self._recorder.ahead_of_waiting(recording_of(value, housed), entry), footprint_of(housed)
         with store.transaction():
             if entry is None or not entry.is_current:
                 held = HeldObject(recording, lineage, footprint=footprint)

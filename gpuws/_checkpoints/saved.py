@@ -1,14 +1,16 @@
 """Saved entries. They are described as the workspace's own are, but are in no ledger and own no memory."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import xxhash
 
 from .._memory.backend import HOST_CARD, RAM_CARD, Array, Backend, Block
 from .._memory.heap import Span
+from .._store.descriptions import skeleton_of
 from .._store.entry import Entry, Member
 from .._store.held_object import HeldObject
+from .._values.header import header_of
 from .._values.regions import view_bytes
 
 
@@ -48,23 +50,25 @@ def copy_spans(backend: Backend, pairs: Iterable[tuple[Span, Span]]) -> None:
         backend.serving(card).copy_bytes(device, copies)
 
 
-def with_sharers(chosen: Iterable[Entry], sharers_of: Callable[[Entry], Iterable[Entry]]) -> list[Entry]:
-    """These and all that share memory with them, however indirectly. The oldest comes first, as it owns that."""
-    entries = list(found := dict.fromkeys(chosen))
-    for entry in entries:  # The list grows as the loop runs.
-        for other in sharers_of(entry):
-            if other not in found:
-                found[other] = None
-                entries.append(other)
-    return sorted(entries, key=lambda entry: entry.born)
+def with_sharers_among(chosen: Iterable[Entry], entries: Iterable[Entry]) -> list[Entry]:
+    """The chosen entries, and those among `entries` that belong with them. The oldest comes first.
+
+    Entries belong together if they share memory or any object, such as a list, however indirectly. No value is
+    unpickled. An object whose skeleton has not been read yet is known only by its memory.
+    """
+    found, entries = dict.fromkeys(chosen), list(entries)
+    if not all(entry in found for entry in entries):
+        parts = {entry: _parts_of(entry) for entry in (*found, *entries)}
+        queue = list(found)
+        for entry in queue:  # The list grows as the loop runs.
+            sharers = [other for other in entries if other not in found and not parts[entry].isdisjoint(parts[other])]
+            found.update(dict.fromkeys(sharers))
+            queue += sharers
+    return sorted(found, key=lambda entry: entry.born)
 
 
-def with_sharers_among(chosen: Iterable[Entry], entries: list[Entry]) -> list[Entry]:
-    users: dict[Span, list[Entry]] = {}
-    for entry in entries:
-        for member in entry.members:
-            users.setdefault(member.span, []).append(entry)
-    return with_sharers(chosen, lambda entry: (other for member in entry.members for other in users[member.span]))
+def _parts_of(entry: Entry) -> set[object]:
+    return {*(member.span for member in entry.members), *header_of(skeleton_of(entry)).ids()}
 
 
 def may_hold_work(entry: Entry, backend: Backend) -> bool:

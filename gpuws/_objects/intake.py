@@ -213,11 +213,18 @@ def facts_of(buffer: Buffer, is_copy: bool) -> BufferFacts:
     return BufferFacts(buffer.role, buffer.dtype, buffer.shape, is_copy, next(iter(buffer.holders), None))
 
 
+def _still_applies(member: Member | None, buffer: Buffer, place: _Place) -> bool:
+    if member is None or member.buffer is None or member.buffer.is_copy != place.is_copy:
+        return False
+    storages = buffer.storage_ids
+    return not storages or member.buffer.holder in storages or member.buffer.holder == next(iter(buffer.holders), None)
+
+
 def _members(buffers: list[Buffer], places: list[_Place], earlier: Sequence[Member]) -> list[Member]:
     """Finding the paths of buffers takes a second traversal, so it is done only if some buffer is new."""
     known = {(m.span, m.start, m.layout.nbytes): m for m in earlier}
     matches = [known.get((p.span, p.start, buffer.nbytes)) for buffer, p in zip(buffers, places, strict=True)]
-    if all(m and m.buffer and m.buffer.is_copy == place.is_copy for m, place in zip(matches, places, strict=True)):
+    if all(map(_still_applies, matches, buffers, places)):
         return list(filter(None, matches))
     return [
         Member(

@@ -29,6 +29,7 @@ from .._units import format_list
 from .._values import code, collector
 from .._values.definitions import follow_definitions
 from .._values.skeleton import Unstorable
+from . import sharers
 from .intake import Housed, Intake
 from .reach import Reach, reach_of, reach_of_frames
 
@@ -41,7 +42,7 @@ def footprint_of(housed: Housed) -> Footprint:
     memory = Ranges((buffer.address, buffer.nbytes, True) for buffer in parts.buffers if not buffer.is_temporary)
     definitions = {name: code.look_up(*name) for name in parts.definitions}
     return Footprint(
-        parts.nodes, parts.root_node, parts.identities, memory, parts.parameters, definitions, housed.copies
+        parts.containers, parts.root_node, parts.identities, memory, parts.parameters, definitions, housed.copies
     )
 
 
@@ -154,17 +155,30 @@ class Recorder:
                 if _has_old_definitions(footprint) if footprint else first_recordings_too and not entry.in_use:
                     self._due[entry] = None
             if not self._due:
+                self.record_new_sharers(wait)
                 return
             due, whole = list(self._due), []
             # The device has the time that the first object takes to be taken apart, so arrays come last.
             for entry in (entry for entry in due if entry.object and entry.state == "live"):
                 whole += [entry] if self.record(entry, wait) else []
+            self.record_new_sharers(wait)
             if rest := [entry for entry in due if not (entry.object and entry.state == "live")]:
                 is_idle = self._is_idle(wait)
                 whole += [entry for entry in rest if is_idle or not entry.is_current]
             for entry in whole:
                 self._due.pop(entry, None)
             self._store.set_in_use(whole, False)
+
+    def record_new_sharers(self, wait: float) -> None:
+        """Record again the entries that had an array to themselves, of which another entry now has a view too."""
+        for entry in self._store.objects.live():
+            footprint = held_by(entry).footprint
+            if footprint and not footprint[0].bases_of_others() <= footprint[0].shared_bases:
+                self.record(entry, wait)
+
+    def ahead_of_waiting(self, recording: Recording, entry: Entry | None) -> Recording:
+        skeleton = sharers.ahead_of_waiting(recording.skeleton, entry, self._store.objects.all())
+        return recording._replace(skeleton=skeleton)
 
     def _is_idle(self, wait: float) -> bool:
         return all(self._transfers.wait_idle(device, wait) for device in self._backend().active_devices())
@@ -218,5 +232,6 @@ class Recorder:
         housed = self._intake.house(entry.name, parts, entry.members, earlier.copies if earlier else {})
         if newly_left_out := [path for path in parts.left_out if path not in held.recording.left_out]:
             self._surroundings.say_once(f"{left_out_notice(newly_left_out)}.")
-        self._store.objects.record(entry, recording_of(value, housed), housed.members, footprint_of(housed))
+        recording = self.ahead_of_waiting(recording_of(value, housed), entry)
+        self._store.objects.record(entry, recording, housed.members, footprint_of(housed))
         return None

@@ -1,12 +1,13 @@
 """Merging the regions of a value into its distinct pieces of memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._memory.backend import Array
 from .._process import uninterrupted
 from . import nodes
 from .adapters import tensors
+from .adapters.tensors import StorageRegion
 from .members import Members, Role
 from .regions import Region, part_of, place_of, view_bytes
 
@@ -22,8 +23,13 @@ class Piece(NamedTuple):
     positions: list[int]
 
 
-def merge(regions: Sequence[Region]) -> list[Piece]:
-    """The pieces, in the order in which the regions first reach them."""
+def merge(regions: Sequence[Region], widened: Mapping[int, tuple[int, int]]) -> list[Piece]:
+    """The pieces, in the order in which the regions first reach them.
+
+    `widened` gives, for the positions of some regions, the address and size of a larger stretch to take with each.
+    """
+    if widened:
+        regions = [Region(r.holder, *widened[p], r.device) if p in widened else r for p, r in enumerate(regions)]
     places = sorted((-1 if r.device is None else r.device, r.address, position) for position, r in enumerate(regions))
     groups: list[list[int]] = []
     last_device, end = None, 0
@@ -87,10 +93,18 @@ class Buffer:
 
     @property
     def holders(self) -> list[str]:
-        """The lasting ids of the tensors and arrays through which all of it may be overwritten in place."""
-        whole = (region for region in self._regions() if region.nbytes == self.nbytes and not self.is_temporary)
-        holders = (holder for region in whole for holder in self._members.writable_holders(region))
+        """The lasting ids of the storages and arrays through which all of it may be overwritten in place.
+
+        A tensor's own id would not do, since `tensor.data = other` puts it on memory that was never saved.
+        """
+        whole = (region for region in self._regions() if region.nbytes == self.nbytes and not region.has_gaps())
+        holders = (region.holder for region in whole if not self.is_temporary and self._members.is_writable(region))
         return list(filter(None, map(nodes.known_id, holders)))
+
+    @property
+    def storage_ids(self) -> list[str]:
+        storages = (region.holder for region in self._regions() if isinstance(region, StorageRegion))
+        return list(filter(None, map(nodes.known_id, storages)))
 
     def as_bytes(self) -> Array:
         """A 1-D uint8 view. It keeps the memory alive, and does not count as an outside user of it."""

@@ -15,7 +15,7 @@ class _GuestBuilder(Builder):
         self, header: Header, memories: Sequence[Array], roles: Sequence[Role], copy: Callable[[Array], Array]
     ) -> None:
         # Without its lasting ids it neither uses live objects nor displaces them, should the owner be this process.
-        nameless = header._replace(nodes=[None] * len(header.nodes))
+        nameless = header._replace(nodes=[None] * len(header.nodes), storages=()).with_containers([], [])
         super().__init__(nameless, memories, [None] * len(header.nodes))
         self._root = header.nodes.index(header.root_node) if header.root_node else -1
         self._roles = roles
@@ -45,7 +45,7 @@ def put_together_as_guest(
     """Return the object, and the positions of the `memories` of which it has a copy instead."""
     header, stream = split(skeleton)
     builder = _GuestBuilder(header, memories, roles, copy)
-    value = load(stream, builder)
+    value = load(stream, builder).value
     modules.set_eval_mode([item for item in builder.built.values() if modules.is_module(item)])
     if "parameter" in roles:
         write_guards.install(is_read_only)

@@ -2,12 +2,15 @@
 
 import io
 import pickle
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .steps import PROTOCOL, Unloadable
 
 _MARK = b"gpuws skeleton "
-_FIRST_LINE = _MARK + b"1\n"  # With the format's version.
+_FIRST_LINE = _MARK + b"2\n"  # With the format's version.
+_READABLE = (_MARK + b"1\n", _FIRST_LINE)
 _DAMAGED = "Its stored pickle is damaged. Declare it again."
 TOO_NEW = "A newer gpuws stored it. Upgrade gpuws to load it."
 
@@ -21,19 +24,63 @@ class Header(NamedTuple):
     small_memories: list[bytes]
     small_nodes: list[str]  # The arrays that lie in those.
     root_node: str | None
+    # Version 1 lacks the rest.
+    storages: tuple[tuple[int, str], ...] = ()  # The region and the id of each of PyTorch's storages.
+    container_places: bytes = b""  # The index of each container in the pickle's memo, packed.
+    container_ids: bytes = b""
+    generation: int = 0  # Of two skeletons that share objects, the one with the higher number has their later state.
+
+    def containers(self) -> dict[int, int]:
+        """The id of each container, by its index in the memo."""
+        places = np.frombuffer(self.container_places, "<u4").tolist()
+        return dict(zip(places, np.frombuffer(self.container_ids, "<u8").tolist(), strict=True))
+
+    def with_containers(self, places: list[int], ids: list[int]) -> "Header":
+        packed = np.array(places, "<u4").tobytes(), np.array(ids, "<u8").tobytes()
+        return self._replace(container_places=packed[0], container_ids=packed[1])
+
+    def ids(self) -> set[str | int]:
+        """Those of all the objects that another skeleton may have too."""
+        return {*filter(None, self.nodes), *np.frombuffer(self.container_ids, "<u8").tolist()}
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Runs no code, so a header may be read before its skeleton is trusted."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError
 
 
 def join(header: Header, body: bytes) -> bytes:
-    return b"".join([_FIRST_LINE, pickle.dumps(header._asdict(), PROTOCOL), body])
+    stream = io.BytesIO()
+    stream.write(_FIRST_LINE)
+    pickler = pickle.Pickler(stream, PROTOCOL)
+    pickler.fast = True  # Without a memo, equal headers give equal bytes.
+    pickler.dump(header._asdict())
+    return stream.getvalue() + body
 
 
 def split(skeleton: bytes) -> tuple[Header, io.BytesIO]:
     stream = io.BytesIO(skeleton)
     first_line = stream.readline(len(_MARK) + 10)
-    if first_line != _FIRST_LINE:
+    if first_line not in _READABLE:
         raise Unloadable(TOO_NEW if first_line.startswith(_MARK) else _DAMAGED)
     try:
-        fields = pickle.load(stream)
-        return Header(*(fields[name] for name in Header._fields)), stream
+        return Header(**_PlainUnpickler(stream).load()), stream
     except Exception:
         raise Unloadable(_DAMAGED) from None
+
+
+def header_of(skeleton: bytes) -> Header:
+    """An empty one for a skeleton that cannot be read. Loading that skeleton says what is wrong with it."""
+    try:
+        return split(skeleton)[0]
+    except Unloadable:
+        return Header([], [], [], [], [], None)
+
+
+def with_generation(skeleton: bytes, generation: int) -> bytes:
+    header, stream = split(skeleton)
+    if header.generation == generation:
+        return skeleton
+    return join(header._replace(generation=generation), stream.read())

@@ -2,21 +2,27 @@
 
 import bisect
 import collections
-import pickle
 from collections.abc import Callable, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from .._memory.backend import Array
 from .._process import identity, uninterrupted
-from . import code, collector, nodes
+from . import code, collector, containers, nodes
 from .adapters import frames, tensors
+from .containers import Containers
 from .header import TOO_NEW, Header, split
 from .reducer import stays_in_place
 from .regions import SMALL_BYTES, Region, part_of, place_of
 from .steps import FILL, NODE, REGION, STEP_PREFIX, STEPS, Unloadable, apply_state
+from .unpicklers import Refills, SubstitutingUnpickler, Unpickler
 from .walk import walk
+
+
+class Loaded(NamedTuple):
+    value: object
+    containers: Containers  # The value's containers keep their ids for as long as this is held.
 
 
 class Builder:
@@ -30,6 +36,13 @@ class Builder:
         self.alive = alive
         self.untouched = set(map(identity, alive))
         self.built: dict[int, object] = {}
+        self.container_ids = header.containers()
+        # Live containers, by their index in the memo: those to use as they are, and those to give the stored contents.
+        self.shared: dict[int, object] = {}
+        self.to_refill: dict[int, object] = {}
+        self.refills = Refills()
+        self.storages: dict[int, object] = {}  # By the position of the region.
+        self._last_region = 0
         self.last_started: object = None  # For the message, if it fails.
 
     def resolve(self, name: str) -> Any:
@@ -37,13 +50,19 @@ class Builder:
             module, _, qualname = name.partition(":")
             return code.resolve(module, qualname)
         steps = {**STEPS, NODE.name: self.node, FILL.name: self.fill, REGION.name: self._region}
+        steps[tensors.storage_on.name] = self._storage
         if name.removeprefix(STEP_PREFIX) not in steps:
             raise Unloadable(TOO_NEW)
         return steps[name.removeprefix(STEP_PREFIX)]
 
     def _region(self, position: int) -> Array:
         memory, offset, nbytes = self.header.regions[position]
+        self._last_region = position
         return part_of(self._memories[memory], offset, nbytes)
+
+    def _storage(self, memory: Array) -> object:
+        storage = self.storages[self._last_region] = tensors.storage_on(memory)
+        return storage
 
     def node(self, position: int, make: Callable[..., object], arguments: tuple[object, ...]) -> object:
         if self.alive[position] is not None:
@@ -68,38 +87,52 @@ class Builder:
         self.last_started = None
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes], builder: Builder) -> None:
-        super().__init__(stream)
-        self._builder = builder
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self._builder.resolve if (module, name) == ("pkgutil", "resolve_name") else code.resolve(module, name)
+def put_together(skeleton: bytes, memories: Sequence[Array], *, anew: bool = False) -> object:
+    return load_shared(skeleton, memories, anew=anew).value
 
 
 @collector.paused()
-def put_together(skeleton: bytes, memories: Sequence[Array], *, anew: bool = False) -> object:
+def load_shared(skeleton: bytes, memories: Sequence[Array], *, anew: bool = False) -> Loaded:
     """Build the value on `memories`, which are 1-D uint8 arrays with the bytes of its buffers.
 
-    A node that is alive in this process is used as it is. With `anew`, one that has to be rebuilt to lie on
-    `memories` is rebuilt, and the new object takes over its id.
+    A node or a container that is alive in this process is used as it is. With `anew`, a node that has to be rebuilt to
+    lie on `memories` is rebuilt and takes over its id, and the containers that held the old one get the new one.
     """
     header, stream = split(skeleton)
     alive = [nodes.find(node) if node else None for node in header.nodes]
-    if anew:
-        misplaced = _misplaced(alive, header, memories)
-        alive = [None if identity(node) in misplaced else node for node in alive]
+    ids = header.containers()
+    live = containers.find(ids.values())
+    misplaced = _misplaced([*alive, *live.values()], header, memories) if anew else set()
+    alive = [None if identity(node) in misplaced else node for node in alive]
     if header.root_node and (root := alive[header.nodes.index(header.root_node)]) is not None:
-        return root
-    return load(stream, Builder(header, memories, alive))
+        return Loaded(root, containers.register(live))
+    builder = Builder(header, memories, alive)
+    for place, key in ids.items() if live else ():
+        if key in live and identity(live[key]) not in misplaced:
+            builder.shared[place] = live[key]
+        elif key in live and containers.can_refill(type(live[key])):
+            builder.to_refill[place] = live[key]
+    return load(stream, builder)
 
 
-def load(stream: IO[bytes], builder: Builder) -> object:
+def _unpickle(stream: IO[bytes], builder: Builder) -> tuple[object, dict[int, object]]:
+    """The value, and its containers by id."""
+    unpickler: Any
+    if builder.shared or builder.to_refill:
+        unpickler = SubstitutingUnpickler(stream, builder.resolve, builder.shared, builder.to_refill, builder.refills)
+    else:
+        unpickler = Unpickler(stream, builder.resolve)
+    with builder.refills.undone_on_failure():
+        value, memo = unpickler.load(), unpickler.memo.copy()
+    return value, {key: memo[place] for place, key in builder.container_ids.items()}
+
+
+def load(stream: IO[bytes], builder: Builder) -> Loaded:
     """Unpickle the value, and give the objects that were built their lasting ids."""
     header = builder.header
     found = [nodes.find(node) for node in header.nodes if node]
     try:
-        value = _Unpickler(stream, builder).load()
+        value, by_id = _unpickle(stream, builder)
     except (Unloadable, MemoryError):
         raise
     except Exception as error:
@@ -114,7 +147,11 @@ def load(stream: IO[bytes], builder: Builder) -> object:
         for position, built in builder.built.items():
             if (node := header.nodes[position]) and type(built).__weakrefoffset__:
                 nodes.register(node, built)
-    return value
+        for position, node in header.storages:
+            # A storage with no users was made for a tensor that is alive, and that has stayed on its own.
+            if position in builder.storages and tensors.count_users(builder.storages[position]):
+                nodes.register(node, builder.storages[position])
+        return Loaded(value, containers.register(by_id))
 
 
 def _misplaced(alive: list[object | None], header: Header, memories: Sequence[Array]) -> set[int]:

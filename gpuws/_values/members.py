@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -10,11 +11,12 @@ from .._memory import system
 from .._memory.backend import Array
 from .._process import identity
 from . import collector, nodes
-from .adapters import modules, tensors
+from .adapters import frames, modules, tensors
 from .adapters.arrays import ArrayRegion
 from .adapters.arrow import ArrowRegion
 from .adapters.jax_arrays import JaxRegion
 from .adapters.tensors import StorageRegion
+from .reducer import Rules
 from .regions import Region, place_of
 from .slots import Slot, own_attributes, slots_of
 from .sole_use import private_arrays, references_within
@@ -30,6 +32,7 @@ class Members:
         self.root, self.label = root, label
         self.objects = objects  # The mutable ones, other than arrays.
         self.regions = regions
+        self.bases: set[int] = set()  # The addresses of the arrays outside the workspace that it has views of.
 
     @functools.cached_property
     def _containers(self) -> dict[int, Any]:
@@ -39,7 +42,7 @@ class Members:
 
     @functools.cached_property
     def identities(self) -> frozenset[int]:
-        holders = (region.holder for region in self.regions if nodes.known_id(region.holder))
+        holders = (r.holder for r in self.regions if not isinstance(r, StorageRegion) and nodes.known_id(r.holder))
         attributes = (value for owner in self._torch_owners for value in vars(owner).values())
         hook_tables = (value for value in attributes if type(value) is collections.OrderedDict)
         return frozenset(itertools.chain(self._containers, map(identity, itertools.chain(holders, hook_tables))))
@@ -52,6 +55,27 @@ class Members:
         """The objects that pass a test which looks at nothing but their type."""
         kinds = {kind for kind, item in {type(item): item for item in self.objects}.items() if test(item)}
         return [item for item in self.objects if type(item) in kinds]
+
+    @functools.cached_property
+    def _inside_tables(self) -> set[int]:
+        """What pandas' objects hold. A table is always built anew, and its lazy copies count on these not changing."""
+        level, found = self._instances(lambda item: frames.is_pandas_type(type(item))), set[int]()
+        known = {*self._containers, *(identity(region.holder) for region in self.regions)} if level else set()
+        while level:
+            found.update(map(identity, level))
+            below = {identity(item): item for item in (*gc.get_referents(*level), *map(own_attributes, level))}
+            level = [item for key, item in below.items() if key not in found and (key in known or type(item) is tuple)]
+        return found
+
+    def plain_containers(self, rules: Rules) -> list[Any]:
+        """The objects that need a table of containers to have an id, and that another value could hold too."""
+        kinds = {kind for kind in set(map(type, self.objects)) if rules[kind].nature == "part"}
+        kinds = {kind for kind in kinds if not issubclass(kind, tuple | frozenset | slice | str | int | float | bytes)}
+        private = set(map(identity, map(own_attributes, self._instances(lambda item: type(item).__dictoffset__))))
+        private.update(identity(own_attributes(r.holder)) for r in self.regions if isinstance(r, ArrayRegion))
+        private.update(identity(table) for owner in self._torch_owners for table in modules.own_tables(owner))
+        private |= self._inside_tables
+        return [item for item in self.objects if type(item) in kinds and identity(item) not in private]
 
     @functools.cached_property
     def tensors(self) -> list[Any]:
@@ -132,19 +156,17 @@ class Members:
         immutable = (r.holder for r in self.regions if isinstance(r, ArrowRegion | JaxRegion))
         return private | {key for key in map(identity, immutable) if key in reached or not self._torch_owners}
 
-    def writable_holders(self, region: Region) -> list[Any]:
-        """The tensors or the array through which a region's memory may be overwritten in place.
+    def is_writable(self, region: Region) -> bool:
+        """Whether a region's memory may be overwritten in place.
 
-        An array inside a table or a compiled object is not among them, as that may count on its never changing.
+        That of an array inside a table or a compiled object may not, as that may count on its never changing.
         """
         if not isinstance(region, ArrayRegion):
-            return self.tensors_on(region)
+            return bool(self.tensors_on(region))
         array = region.holder
-        is_plainly_held = array is self.root or self._slots.get(identity(array))
+        is_plainly_held = array is self.root or bool(self._slots.get(identity(array)))
         is_writable = region.device is not None or array.flags.writeable
-        return (
-            [array] if is_plainly_held and is_writable and not type(self.root).__module__.startswith("pandas") else []
-        )
+        return is_plainly_held and is_writable and identity(array) not in self._inside_tables
 
     def can_rebuild(self, region: Region) -> bool:
         return identity(region.holder) in self._rebuildable
@@ -170,19 +192,20 @@ class Members:
         """Put the users of one region on `memory`. The old region lives on only in views that were taken of it."""
         region = self.regions[index]
         address, device = place_of(memory)
+        self.bases.discard(region.whole()[0])
         if isinstance(region, ArrayRegion):
             holder = region.twin_on(memory)
             slots = self._slots[identity(holder)] = self._slots.pop(identity(region.holder))
             self._replaceable.discard(identity(region.holder))
             for slot in slots:
                 slot.put(holder)
-            if node := nodes.known_id(region.holder):
-                nodes.register(node, holder)
             vars(self).pop("identities", None)
         else:
             holder = tensors.storage_on(memory)
             users = self._tensors_by_storage[holder._cdata] = self._tensors_by_storage.pop(region.holder._cdata)
             tensors.point_at(users, holder)
+        if node := nodes.known_id(region.holder):
+            nodes.register(node, holder)
         if "paths" in vars(self) and (path := self.paths.get((region.device, region.address))):
             self.paths[device, address] = path
         self.regions[index] = type(region)(holder, address, region.nbytes, device)

@@ -19,8 +19,8 @@ from .steps import PROTOCOL, Reduction, Step, Traversal, by_name
 
 Reduce = Callable[[Any, Traversal], Reduction]
 
-# A node is shared between skeletons by its id. A part is mutable too, but each skeleton builds its own.
-# A constant belongs to no value in particular.
+# A node is shared between skeletons by its id. A part is too, but it has an id only while a table of
+# containers holds it. A constant belongs to no value in particular.
 Nature = Literal["node", "part", "constant"]
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})

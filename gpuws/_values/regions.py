@@ -32,6 +32,14 @@ class Region:
         """The dtype and shape of the holder, if it covers the region in C order."""
         return None
 
+    def has_gaps(self) -> bool:
+        """Whether some of its bytes lie between the holder's elements, and so belong to another array."""
+        return False
+
+    def whole(self) -> tuple[int, int]:
+        """The address and size of the array that the holder is a view of, or else its own."""
+        return self.address, self.nbytes
+
     def wait(self) -> None:
         """Wait for work that the holder's library has queued where the backend cannot see it."""
 

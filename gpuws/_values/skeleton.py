@@ -11,13 +11,14 @@ import numpy as np
 
 from .. import _origins as origins
 from .._process import identity
-from . import code, collector, nodes
+from . import code, collector, containers, nodes
 from .adapters import modules, tensors
 from .adapters.arrays import ArrayRegion
 from .adapters.tensors import StorageRegion
 from .buffers import Buffer, Piece, merge
+from .containers import Containers
 from .header import Header, join
-from .loading import put_together
+from .loading import load_shared, put_together
 from .members import Members
 from .reducer import SCALARS, Reducer, Rules
 from .regions import SMALL_BYTES, Region, view_bytes
@@ -25,7 +26,7 @@ from .sole_use import drop_temporaries, other_references
 from .steps import FILL, NODE, PROTOCOL, REGION, Unloadable, Unstorable, in_full
 from .walk import walk
 
-__all__ = ["Parts", "Unloadable", "Unstorable", "put_together", "take_apart"]
+__all__ = ["Parts", "Unloadable", "Unstorable", "load_shared", "put_together", "take_apart"]
 
 _IMMUTABLE = SCALARS | {tuple, frozenset}
 
@@ -63,11 +64,13 @@ class Parts:
         body: bytes,
         buffers: list[Buffer],
         members: Members,
+        containers: Containers,
         left_out: list[str],
         definitions: frozenset[tuple[str, str]],
     ) -> None:
         self.skeleton = join(header, body)
         self.buffers = buffers
+        self.containers = containers
         self.left_out = left_out  # The paths of hooks and wrapped methods that could not be pickled.
         self.nodes = frozenset(filter(None, header.nodes))
         self.root_node = header.root_node
@@ -79,12 +82,10 @@ class Parts:
         """Those of the mutable objects that belong to the value."""
         return self._members.identities
 
-    @property
-    def writable_arrays(self) -> set[str]:
+    def writable_arrays(self, is_read_only: Callable[[int], object]) -> set[str]:
         """The ids of the NumPy and CuPy arrays, of any size, that may take other values in place."""
-        regions = (region for region in self._members.regions if isinstance(region, ArrayRegion))
-        holders = (holder for region in regions for holder in self._members.writable_holders(region))
-        return set(filter(None, map(nodes.known_id, holders)))
+        regions = (r for r in self._members.regions if isinstance(r, ArrayRegion) and not is_read_only(r.address))
+        return set(filter(None, (nodes.known_id(r.holder) for r in regions if self._members.is_writable(r))))
 
     def clear_gradients(self) -> None:
         if self._members.tensors:
@@ -104,13 +105,14 @@ class Parts:
 def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambda address: False) -> Parts:
     """Neither reads a buffer nor changes the value. `label` is the name of its variable.
 
-    A small host array lies in the skeleton, unless `is_held` says that its address is in the workspace.
+    A small host array lies in the skeleton, unless `is_held` says that its address is in the workspace, or another
+    value has a view of the same array.
     """
     stream = io.BytesIO()
     pickler = _dump(value, label, stream)
     regions, links, rules = pickler.regions, list(pickler.nodes.values()), pickler.reducer.rules
     left_out = _paths_of(pickler.reducer.left_out, value, label)
-    objects = [item for _, item in pickler.memo.copy().values() if type(item) not in _IMMUTABLE]
+    objects, places_in_memo = _mutable_objects(pickler)
     del pickler
     definitions = _definitions(objects, rules)
     holders = {identity(region.holder) for region in regions}
@@ -123,8 +125,12 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
     members = Members(value, label, objects, regions)
     buffers: list[Buffer] = []
     large, small = list[Piece](), list[Piece]()
-    for piece in merge(regions):
-        (small if _lies_in_skeleton(piece, regions, is_held) else large).append(piece)
+    table = containers.named(label, members.plain_containers(rules))
+    widened = _shared_with_others(regions, temporary, is_held, table)
+    members.bases = table.bases
+    for piece in merge(regions, widened):
+        is_small = _lies_in_skeleton(piece, regions, is_held) and widened.keys().isdisjoint(piece.positions)
+        (small if is_small else large).append(piece)
     places = [(0, 0, 0)] * len(regions)
     for number, piece in enumerate(large + small):
         for position in piece.positions:
@@ -138,8 +144,36 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
         small_memories=[view_bytes(piece.address, piece.nbytes, None, None).tobytes() for piece in small],
         small_nodes=[node for piece in small for p in piece.positions if (node := nodes.known_id(regions[p].holder))],
         root_node=nodes.known_id(value),
-    )
-    return Parts(header, stream.getvalue(), buffers, members, left_out, definitions)
+        storages=tuple(
+            (position, nodes.id_of(region.holder))
+            for position, region in enumerate(regions)
+            if isinstance(region, StorageRegion) and position not in temporary
+        ),
+    ).with_containers([places_in_memo[key] for key in table.ids], list(table.by_id))
+    return Parts(header, stream.getvalue(), buffers, members, table, left_out, definitions)
+
+
+def _mutable_objects(pickler: _Pickler) -> tuple[list[Any], dict[int, int]]:
+    """Those that were pickled, in that order, and the index in the memo of each, by its identity."""
+    by_place = {place: item for place, item in pickler.memo.copy().values() if type(item) not in _IMMUTABLE}
+    places = sorted(by_place)
+    objects = list(map(by_place.__getitem__, places))
+    return objects, dict(zip(map(identity, objects), places, strict=True))
+
+
+def _shared_with_others(
+    regions: list[Region], temporary: set[int], is_held: Callable[[int], bool], table: Containers
+) -> dict[int, tuple[int, int]]:
+    """The whole arrays under the regions that lie outside the workspace, in arrays of which other values have views.
+
+    Each value then takes the whole array for its buffer. So they all get one copy, and come back as views of that.
+    """
+    wholes = {
+        p: region.whole() for p, region in enumerate(regions) if p not in temporary and not is_held(region.address)
+    }
+    table.bases = {address for address, _ in wholes.values()}
+    table.shared_bases = table.bases_of_others()
+    return {position: whole for position, whole in wholes.items() if whole[0] in table.shared_bases}
 
 
 def _dump(value: object, label: str, stream: io.BytesIO) -> _Pickler:

@@ -31,6 +31,19 @@ class ArrayRegion(Region):
         is_plain = is_number and array.dtype.isnative and array.flags.c_contiguous
         return (array.dtype.name, array.shape) if is_plain else None
 
+    def has_gaps(self) -> bool:
+        return bool(self.holder.nbytes < self.nbytes)
+
+    def whole(self) -> tuple[int, int]:
+        array = self.holder
+        while isinstance(array.base, np.ndarray if self.device is None else sys.modules["cupy"].ndarray):
+            array = array.base
+        if array is self.holder or not (array.flags.c_contiguous or array.flags.f_contiguous):
+            return self.address, self.nbytes
+        address = place_of(plain(array))[0]
+        contains = address <= self.address and self.address + self.nbytes <= address + array.nbytes
+        return (address, array.nbytes) if contains else (self.address, self.nbytes)
+
     def twin_on(self, memory: Array) -> Array:
         twin = _array(memory, *_geometry(self.holder)[1])
         if (attributes := own_attributes(self.holder)) is not None:

@@ -21,6 +21,10 @@ class _Use(NamedTuple):
     references: Any  # Pandas' list of the blocks and indexes that share this memory.
 
 
+def is_pandas_type(kind: type) -> bool:
+    return any(str(base.__module__).partition(".")[0] == "pandas" for base in kind.__mro__)
+
+
 def link_shared_memory(objects: Iterable[object]) -> None:
     """Link the blocks and indexes among `objects` with each other, and with those that were linked earlier."""
     index_type = origins.library_class("pandas", "Index")

@@ -30,8 +30,8 @@ _DTYPE_CODE_OFFSET = 20  # In a DLTensor.
 class JaxRegion(Region):
     __slots__ = ()
 
-    def layout(self) -> tuple[str, tuple[int, ...]]:
-        return self.holder.dtype.name, self.holder.shape
+    def layout(self) -> tuple[str, tuple[int, ...]] | None:
+        return None if _order_of(self.holder) else (self.holder.dtype.name, self.holder.shape)
 
     def wait(self) -> None:
         self.holder.block_until_ready()
@@ -58,6 +58,13 @@ def _require_alive(array: Any) -> None:
         raise ValueError("this JAX array was deleted or donated")
 
 
+def _order_of(array: Any) -> tuple[int, ...] | None:
+    """Its axes from the slowest to the fastest in memory, or None for C order. DLPack can bring in any order."""
+    layout = array.format.layout if hasattr(array, "format") else array.layout.device_local_layout
+    order = tuple(layout.major_to_minor) if layout is not None else ()
+    return None if order == tuple(sorted(order)) else order
+
+
 def region_of(array: Any) -> JaxRegion | None:
     """None for an array that DLPack cannot describe, which JAX's own pickling then copies."""
     _require_alive(array)
@@ -77,18 +84,25 @@ def reduce_array(array: Any, traversal: Traversal) -> Reduction:
     if region is None:
         reduction: Reduction = array.__reduce__()
         return reduction
-    return _array, (region, array.dtype.name, array.dtype.itemsize, array.shape, array.weak_type, array.committed)
+    facts = (region, array.dtype.name, array.dtype.itemsize, array.shape, array.weak_type, array.committed)
+    return (_array_in_order, (order, *facts)) if (order := _order_of(array)) else (_array, facts)
 
 
 @step("jax array")
 def _array(memory: Array, dtype: str, itemsize: int, shape: Any, is_weak: bool, is_committed: bool) -> Any:
+    return _array_in_order(range(len(shape)), memory, dtype, itemsize, shape, is_weak, is_committed)
+
+
+@step("jax array in order")
+def _array_in_order(
+    order: Any, memory: Array, dtype: str, itemsize: int, shape: Any, is_weak: bool, is_committed: bool
+) -> Any:
     jax = importlib.import_module("jax")
     if isinstance(memory, np.ndarray) and not memory.flags.writeable:  # NumPy would refuse to export it.
         memory = view_bytes(memory.ctypes.data, memory.nbytes, None, memory)
-    if dtype in _DLPACK_CODES:
-        array = jax.dlpack.from_dlpack(_Relabelled(memory.view(f"u{itemsize}").reshape(shape), _DLPACK_CODES[dtype]))
-    else:
-        array = jax.dlpack.from_dlpack(memory.view(dtype).reshape(shape))
+    elements = memory.view(f"u{itemsize}" if dtype in _DLPACK_CODES else dtype).reshape([shape[axis] for axis in order])
+    elements = elements.transpose(np.argsort(order).tolist())
+    array = jax.dlpack.from_dlpack(_Relabelled(elements, _DLPACK_CODES[dtype]) if dtype in _DLPACK_CODES else elements)
     if array.dtype.name != dtype:
         raise Unloadable(f"It holds a JAX array of {dtype}. Run jax.config.update('jax_enable_x64', True) first.")
     # An imported array is tied to its device, and never weakly typed. Either difference would make `jit` compile again.
@@ -109,7 +123,7 @@ def elements_of(array: Any) -> Elements:
 
     def read() -> Array:
         region = region_of(array) if len(array.devices()) == 1 else None
-        if region is None or (region.device is not None and "cupy" not in sys.modules):
+        if region is None or _order_of(array) or (region.device is not None and "cupy" not in sys.modules):
             return np.asarray(array)
         region.wait()
         return view_bytes(region.address, region.nbytes, region.device, array)

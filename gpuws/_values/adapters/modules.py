@@ -14,6 +14,7 @@ from ..steps import PROTOCOL, Reduction, Traversal, has_default_reduction, new_i
 COMPILED = "compile()"  # What is left out of a module that was compiled in place.
 
 _PARAMETRIZE = "torch.nn.utils.parametrize"
+_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 _HOOK_OPTIONS = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
 
 
@@ -51,6 +52,19 @@ def hook_tables(attributes: dict[str, Any]) -> Iterator[str]:
     for name, value in attributes.items():
         if type(value) is OrderedDict and (name.endswith("_hooks") or name in _HOOK_OPTIONS):
             yield name
+
+
+def own_tables(owner: object) -> list[object]:
+    """The containers that are the inner workings of a module or an optimizer, which nothing else holds."""
+    attributes = vars(owner)
+    tables = [value for value in attributes.values() if type(value) is OrderedDict and value]
+    hooks = [attributes[name] for name in hook_tables(attributes)] if tables else []
+    return [*hooks, *(attributes[name] for name in _TABLES if name in attributes)]
+
+
+def has_own_getstate(kind: type) -> bool:
+    definer = next(base for base in kind.__mro__ if "__getstate__" in vars(base))
+    return definer is not object and definer.__module__.partition(".")[0] != "torch"
 
 
 def _storable_state(owner: Any, attributes: dict[str, Any], traversal: Traversal) -> tuple[dict[str, Any], str]:
@@ -93,11 +107,28 @@ def _leave_out_hooks(owner: Any, attributes: dict[str, Any], empty: list[str], t
             empty.append(name)
 
 
-def attached_code(owner: object, attributes: dict[str, Any]) -> dict[str, Any]:
-    """The hooks and wrapped methods among a module's or an optimizer's attributes."""
-    wrapped = (name for name, value in attributes.items() if callable(value) and _wraps_method(owner, name, value))
-    compiled = ["_compiled_call_impl"] if "_compiled_call_impl" in attributes else []
-    return {name: attributes[name] for name in (*hook_tables(attributes), *wrapped, *compiled)}
+def _is_structural(hook: object) -> bool:
+    """Pruning and the older weight and spectral norms compute a module's weights in hooks."""
+    hook = hook.hook if type(hook).__name__ == "_WrappedHook" else hook  # type: ignore[attr-defined]
+    return any(str(base.__module__).startswith("torch.nn.utils.") for base in type(hook).__mro__)
+
+
+def keep_attached_code(owner: object, earlier: dict[str, Any]) -> None:
+    """Give a module or an optimizer that was rolled back the hooks and wrapped methods among its `earlier` attributes.
+
+    Only the hooks that its structure needs go back with it.
+    """
+    attributes = vars(owner)
+    for name in hook_tables(earlier):
+        table = earlier[name]  # Handles refer to this very table.
+        hooks = {number: hook for number, hook in attributes.get(name, {}).items() if _is_structural(hook)}
+        hooks |= {number: hook for number, hook in table.items() if not _is_structural(hook)}
+        table.clear()
+        table.update(hooks)
+        attributes[name] = table
+    for name, value in earlier.items():
+        if name == "_compiled_call_impl" or (callable(value) and _wraps_method(owner, name, value)):
+            attributes[name] = value
 
 
 def _restore(owner: Any, attributes: dict[str, Any], empty: str) -> None:

@@ -1,0 +1,40 @@
+"""Entries that have objects in common, such as an optimizer and its scheduler, or two dicts that hold one list.
+
+The skeleton of each has the shared objects in full, and whichever is loaded first builds them. Live entries are
+recorded together, but a waiting one is not, so its skeleton may have an older state of them. A skeleton's generation
+says which to load first.
+"""
+
+from collections.abc import Iterable
+
+from .._store.descriptions import skeleton_of
+from .._store.entry import Entry
+from .._values.header import header_of, with_generation
+
+
+def generation_of(entry: Entry) -> int:
+    return header_of(skeleton_of(entry)).generation
+
+
+def sharing_objects(skeleton: bytes, entries: Iterable[Entry]) -> list[Entry]:
+    """Those of the entries that have some object of this skeleton."""
+    entries = [entry for entry in entries if skeleton_of(entry)]
+    ids = header_of(skeleton).ids() if entries else set()
+    return [entry for entry in entries if not ids.isdisjoint(header_of(skeleton_of(entry)).ids())]
+
+
+def to_load_first(entry: Entry, entries: Iterable[Entry]) -> list[Entry]:
+    """Those of the entries that wait with a later state of something that this one has, the latest first."""
+    own = generation_of(entry)
+    later = (other for other in entries if other.is_waiting and generation_of(other) > own)
+    return sorted(sharing_objects(skeleton_of(entry), later), key=generation_of, reverse=True)
+
+
+def ahead_of_waiting(skeleton: bytes, entry: Entry | None, entries: Iterable[Entry]) -> bytes:
+    """A new skeleton for `entry`, with a generation that has it loaded before those that wait with the same objects."""
+    waiting = sharing_objects(skeleton, (other for other in entries if other.is_waiting and other is not entry))
+    if not waiting:
+        return skeleton
+    if entry and entry.object and with_generation(skeleton, generation_of(entry)) == skeleton_of(entry):
+        return skeleton_of(entry)
+    return with_generation(skeleton, 1 + max(map(generation_of, waiting)))

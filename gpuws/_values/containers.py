@@ -1,0 +1,90 @@
+"""Lasting ids for lists, dicts, sets and other mutable objects that cannot be referred to weakly.
+
+An address does not tell such an object from a later one that takes its place, so it has an id only while it is held.
+Each recording holds the containers of its value in a table, and they are let go with it. Nothing else holds a table.
+"""
+
+import collections
+import itertools
+import os
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .._process import identity, once
+from .steps import has_default_reduction
+
+_BUILT_IN = frozenset({dict, list, set, bytearray, collections.OrderedDict, collections.defaultdict, collections.deque})
+
+_TABLES: "set[weakref.ref[Containers]]" = once("containers", set)
+
+
+def _tables() -> Iterator["Containers"]:
+    return filter(None, (link() for link in list(_TABLES)))
+
+
+class Containers:
+    """The containers of one value, with the arrays outside the workspace that it has views of."""
+
+    def __init__(self, label: str, by_id: dict[int, Any]) -> None:
+        self.label = label
+        self.by_id = by_id
+        self.ids = dict(zip(map(identity, by_id.values()), by_id, strict=True))  # By identity.
+        self.bases: set[int] = set()  # The addresses of those arrays.
+        self.shared_bases: set[int] = set()  # Those that another value had views of too.
+        _TABLES.add(weakref.ref(self, _TABLES.discard))
+
+    def clear(self) -> None:
+        """It may run in a finalizer, so it changes no dict that another thread could be reading."""
+        self.by_id, self.ids = {}, {}
+
+    def bases_of_others(self) -> set[int]:
+        return {base for other in _tables() if other.label != self.label for base in self.bases & other.bases}
+
+
+def named(label: str, found: list[Any]) -> Containers:
+    """A table of these containers, in their order. Each keeps the id that it has, or gets a new one."""
+    ids = dict(zip(map(identity, found), itertools.count(int.from_bytes(os.urandom(8)) >> 1)))
+    for table in _tables():
+        known = table.ids
+        both = known.keys() & ids.keys()
+        ids.update(zip(both, map(known.__getitem__, both), strict=True))
+    return Containers(label, dict(zip(ids.values(), found, strict=True)))
+
+
+def register(by_id: dict[int, Any]) -> Containers:
+    """A table of containers that were just loaded. Other containers that had their ids lose them."""
+    for table in _tables():
+        known = table.by_id
+        if lost := {key for key in known.keys() & by_id.keys() if known[key] is not by_id[key]}:
+            table.ids = {address: key for address, key in table.ids.items() if key not in lost}
+            table.by_id = {key: value for key, value in known.items() if key not in lost}
+    return Containers("", by_id)
+
+
+def find(ids: Iterable[int]) -> dict[int, Any]:
+    """The live containers that have any of these ids."""
+    wanted, found = set(ids), {}
+    for table in _tables():
+        known = table.by_id
+        found.update((key, known[key]) for key in known.keys() & wanted)
+    return found
+
+
+def times_held(key: int) -> int:
+    """How many references the tables have to the object with this identity."""
+    return sum(key in table.ids for table in _tables())
+
+
+def can_refill(kind: type) -> bool:
+    """Whether pickle makes an empty one of this type and then fills it, so that a live one can take its place."""
+    if kind in _BUILT_IN or kind is types.SimpleNamespace:
+        return True
+    has_only_slots = not issubclass(kind, tuple) and all("__slots__" in vars(base) for base in kind.__mro__[:-1])
+    takes_arguments = hasattr(kind, "__getnewargs__") or hasattr(kind, "__getnewargs_ex__")
+    return has_only_slots and has_default_reduction(kind) and not takes_arguments
+
+
+def is_built_in(value: object) -> bool:
+    return type(value) in _BUILT_IN
