@@ -29,7 +29,8 @@ def path_text(path: str | os.PathLike[str]) -> str:
     return text
 
 
-def _checkpoint_in(directory: str) -> str:
+def checkpoint_in(directory: str) -> str:
+    """The file that loading this directory reads."""
     shown = printable(directory)
     try:
         names = sorted(os.listdir(directory))
@@ -108,7 +109,7 @@ def inventory(path: str) -> Inventory | None:
 
 
 def _data_file(path: str) -> DataFile:
-    return DataFile(_checkpoint_in(path) if os.path.isdir(path) else path)
+    return DataFile(checkpoint_in(path) if os.path.isdir(path) else path)
 
 
 def _archive(

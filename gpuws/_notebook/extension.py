@@ -8,9 +8,11 @@ from traitlets.config import Config
 
 from .._api.workspace import GPUWorkspace, the_runtime, the_workspace
 from .._errors import Error
-from .completion import make_matcher
-from .continuation import join_declarations
-from .magics import GPUMagics
+from . import name_errors
+from .commands.completion import make_matcher
+from .commands.context import Context
+from .commands.continuation import join_declarations
+from .commands.magics import make_magic
 from .notebook import Notebook
 from .panel import Panels
 
@@ -45,14 +47,19 @@ def load(shell: Any, package: ModuleType) -> None:
         undo.callback(notebook.close)
         panels = Panels(shell, ws, runtime, notebook)
         undo.callback(panels.close)
-        shell.register_magic_function(
-            GPUMagics(shell, ws, runtime, package, panels.show).as_function(), "line_cell", "gpu"
-        )
+        context = Context(shell, ws, runtime, package, panels.show)
+        shell.register_magic_function(make_magic(context), "line_cell", "gpu")
         undo.callback(_remove_magic, shell)
+
+        def explain_name_error(result: Any) -> None:
+            notebook.guarded(name_errors.explain_after_cell, runtime.store, result)
+
+        shell.events.register("post_run_cell", explain_name_error)
+        undo.callback(shell.events.unregister, "post_run_cell", explain_name_error)
         for members, member in (
             (shell.configurables, ws),
             (shell.input_transformer_manager.line_transforms, join_declarations),
-            (shell.Completer.custom_matchers, make_matcher(shell, runtime.store, runtime.backend, package)),
+            (shell.Completer.custom_matchers, make_matcher(context)),
         ):
             members.append(member)
             undo.callback(_discard, members, member)

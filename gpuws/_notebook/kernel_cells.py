@@ -4,14 +4,15 @@ from .._errors import Error
 from .._native import kernels, programs
 from .._native.state import native
 from .._store.entry import Namespace
-from . import callers, words
+from . import callers
+from .commands import words
 
 
 def run(namespace: Namespace, line: str, body: str) -> None:
     if callers.is_inside_function(namespace):
         raise Error("%%gpu kernel cannot bind a name inside a function. Give it a cell of its own.")
     given, quiet = words.split(line)
-    source, launches = programs.source_of(body, [word.expanded(namespace) for word in given]), native().launches
+    source, launches = programs.source_of(body, [words.expanded(word, namespace) for word in given]), native().launches
     build = kernels.build_for(launches, source)
     bound = kernels.kernels_of(launches, source, build)
     for name, kernel in bound.items():

@@ -1,0 +1,22 @@
+"""What the commands work with."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from ..._api.runtime import Runtime
+from ..._api.workspace import GPUWorkspace
+from ..._store.entry import Namespace
+
+
+class Context(NamedTuple):
+    shell: Any
+    ws: GPUWorkspace
+    runtime: Runtime
+    package: ModuleType
+    show_panel: Callable[[bool], None]
+
+    @property
+    def namespace(self) -> Namespace:
+        namespace: Namespace = self.shell.user_ns
+        return namespace
