@@ -71,12 +71,15 @@ def test_a_modules_array_survives_every_reload_of_the_module(lab, tmp_path):
         state = "(simulation.version(), address(simulation.state), simulation.state.tolist())"
         assert k.value(state) == (version * 10**version, where, [1, 1, 1])
     assert k.value(HOOKS) == hooks
-    assert "already declared by the module simulation" in k.refusal("%gpu state = [1]")
+    assert "already declared by the module simulation" in k.refusal("%gpu state = xp.asarray([1])")
 
 
 def test_ls_gives_text_and_html_in_which_names_stay_text(sh):
     assert "The workspace is empty" in sh.run("%gpu")
-    sh.run("%gpu --keep x = xp.ones((2, 3), 'f4')", r"odd = ws.declare('<img src=x onerror=1>\x1b[2J', lambda: [1])")
+    sh.run(
+        "%gpu --keep x = xp.ones((2, 3), 'f4')",
+        r"odd = ws.declare('<img src=x onerror=1>\x1b[2J', lambda: xp.asarray([1]))",
+    )
     (bundle,) = sh.attempt("%gpu ls").shown
     assert bundle["text/plain"].splitlines()[1].split() == ["x", "(2,", "3)", "float32", "24", "B", "device", "kept"]
     assert f"{BACKEND} backend: 2 arrays, 2.0 MiB in use" in bundle["text/plain"]
@@ -85,10 +88,8 @@ def test_ls_gives_text_and_html_in_which_names_stay_text(sh):
 
 
 def test_help_and_doctor(k):
-    from gpuws._notebook.subcommands import SUBCOMMANDS
-
-    assert all(f"%gpu {command}" in k.run("%gpu help") for command in SUBCOMMANDS)
-    rows = dict(line.split(None, 1) for line in k.run("%gpu x = [1]", "%gpu doctor").splitlines())
+    assert k.run("%gpu help") == k.run("%gpu --help") == k.run("%gpu -h")
+    rows = dict(line.split(None, 1) for line in k.run("%gpu x = xp.asarray([1])", "%gpu doctor").splitlines())
     assert rows["backend"] == BACKEND and rows["blocks"] == "shareable" and "holding 1 entry" in rows["keeper"]
 
 
@@ -99,17 +100,17 @@ def test_help_and_doctor(k):
         ("%gpu --k", ["%gpu --keep"]),
         (
             "%gpu --keep --",
-            [f"%gpu --keep --{flag}" for flag in ("cluster", "device", "fresh", "object", "watch")],
+            [f"%gpu --keep --{flag}" for flag in ("cluster", "device", "fresh", "object", "once", "watch")],
         ),
-        ("%gpu free ", ["%gpu free --all", "%gpu free alpha", "%gpu free beta"]),
+        ("%gpu free ", ["%gpu free --all", "%gpu free --checkpoint", "%gpu free alpha", "%gpu free beta"]),
         ("%gpu free beta al", ["%gpu free beta alpha"]),
-        ("%gpu keep al", ["%gpu keep also", "%gpu keep alpha"]),
+        ("%gpu keep al", ["%gpu keep also", "%gpu keep alpha", "%gpu keep always"]),
         ("%%gpu b", ["%%gpu build"]),
         ("%gpu y = alpha.resha", ["%gpu y = alpha.reshape"]),
     ],
 )
 def test_tab_completion(sh, typed, expected):
-    sh.run("%gpu alpha = [1]\n%gpu beta = [2]\nalso = xp.ones(2); always = 1")
+    sh.run("%gpu alpha = xp.asarray([1])\n%gpu beta = xp.asarray([2])\nalso = xp.ones(2); always = 1")
     assert sh.complete(typed) == sorted(expected)
 
 
@@ -120,7 +121,7 @@ def test_loading_from_a_profile(lab, tmp_path):
         "c.InteractiveShellApp.extensions = ['gpuws']; c.GPUWorkspace.linger = 7"
     )
     k = lab.kernel(load=False)
-    k.run("%gpu x = [1]", "import gpuws, internals; ws = gpuws.workspace()")
+    k.run("%gpu x = xp.asarray([1])", "import gpuws, internals; ws = gpuws.workspace()")
     assert k.value("(ws.linger, ws.snapshot().arrays[0].made_in, internals.frontend_is_busy())") == (7, 1, False)
     assert k.run("import ipywidgets; isinstance(gpuws.panel(), ipywidgets.DOMWidget)") == "True"
 

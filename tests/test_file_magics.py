@@ -32,13 +32,27 @@ def test_load_is_a_declaration(sh, tmp_path):
 
 
 def test_archives_keys_and_shards(sh, tmp_path):
-    sh.run("import ml_dtypes", "%gpu w = {'a': np.ones(3, ml_dtypes.bfloat16), 'b c': [1, 2]}", "os.mkdir('model')")
+    sh.run(
+        "import ml_dtypes",
+        "%gpu w = {'a': np.ones(3, ml_dtypes.bfloat16), 'b c': np.array([1, 2])}",
+        "os.mkdir('model')",
+    )
     assert sh.run("%gpu save w model/m.safetensors.index.json") == "saved w (22 B) to model/m.safetensors.index.json"
     assert "2 arrays" in sh.run("%gpu load v model") and sh.value("row('v').members[0].dtype") == "bfloat16"
     sh.run("%gpu load b model --key 'b c'", "%gpu save b b.npz --compress", "%gpu load c b.npz --key=b")
     assert sh.value("c.tolist()") == [1, 2]
     os.utime(next((tmp_path / "model").glob("*.safetensors")), (0, 0))
     assert "rebuilt (m-00001-of-00001" in sh.run("%gpu load v model")
+
+
+def test_loading_a_folder_names_the_file(sh):
+    sh.run(
+        "os.mkdir('run'); a = xp.ones(2)", *(f"%gpu save a run/{name}" for name in ("a.npy", "b.npz", "c.safetensors"))
+    )
+    assert sh.run("%gpu load h run").endswith("created (from run/c.safetensors)") and sh.value("list(h)") == ["a"]
+    assert sh.run("%gpu load h run").endswith("reused")
+    sh.run("os.rename('run/c.safetensors', 'run/d.safetensors')", "%gpu save a run/c.safetensors")
+    assert "c.safetensors, d.safetensors. Give the path of one" in sh.refusal("%gpu load h run --fresh")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +88,7 @@ def test_paths_take_quotes_variables_and_expressions(sh, tmp_path, written, path
         ("%gpu load", "Write: %gpu load"),
         ("%gpu load x my file.npy", "goes in quotes"),
         ("%gpu load x a.npz --key", "Write: %gpu load"),
-        ("%gpu load a.npy x", "name comes before the path"),
+        ("%gpu load a.npy x", "a.npy cannot be a variable's name.\nWrite: %gpu load"),
         ("%gpu load --kep x a.npy", "Did you mean --keep"),
         ("%gpu load x $nowhere.npy", "neither a variable"),
         ("%gpu load x $ws.name.npy", "not text, a path or a number"),
@@ -88,20 +102,20 @@ def test_paths_take_quotes_variables_and_expressions(sh, tmp_path, written, path
     ],
 )
 def test_a_bad_line_changes_nothing(sh, tmp_path, line, message):
-    sh.run("%gpu x = [1, 2]", "%gpu save x cut.npy", "os.truncate('cut.npy', 130)")
+    sh.run("%gpu x = xp.asarray([1, 2])", "%gpu save x cut.npy", "os.truncate('cut.npy', 130)")
     assert message in sh.refusal(line)
     assert sh.value("(x.tolist(), list(ws), os.listdir())") == ([1, 2], ["x"], ["cut.npy"])
 
 
 def test_load_and_save_can_still_be_names(sh):
-    sh.run("%gpu load = [1]", "%gpu save, b = [2], [3]", "%gpu load , c = [4], [5]")
-    assert sh.value("(load.tolist(), save.tolist())") == ([4], [2])
+    sh.run("%gpu load = xp.asarray([1])", "%gpu save, b = 2, 3", "%gpu load , c = 4, 5")
+    assert sh.value("(load.tolist(), save.tolist())") == (4, 2)
     assert "plain Python" in sh.refusal("%gpu load += 1")
 
 
 def test_completion(sh, tmp_path):
     (tmp_path / "scan.npy").touch()
-    sh.run("%gpu weights = [1]")
+    sh.run("%gpu weights = xp.asarray([1])")
     assert sh.complete("%gpu lo") == ["%gpu load"] and sh.complete("%gpu save we") == ["%gpu save weights"]
     assert sh.complete("%gpu load x a.npz --ke") == ["%gpu load x a.npz --keep", "%gpu load x a.npz --key"]
     assert "%gpu load x ./scan.npy" in sh.complete("%gpu load x ./sc")
@@ -110,7 +124,7 @@ def test_completion(sh, tmp_path):
 def test_a_long_load_or_save_shows_a_bar_and_can_be_interrupted(lab, tmp_path):
     np.save(tmp_path / "a.npy", np.ones(128 * MiB, "u1"))
     k = lab.kernel()
-    k.run("%gpu x = [1, 2]", "big = xp.zeros(1 << 24)", INTERRUPT_AT_THE_BAR)
+    k.run("%gpu x = xp.asarray([1, 2])", "big = xp.zeros(1 << 24)", INTERRUPT_AT_THE_BAR)
     for line, label in (("%gpu load x a.npy", "loading x"), ("%gpu save big a.npy", "saving a.npy")):
         result = k.attempt(line)
         assert result.error == "KeyboardInterrupt" and f"{label}: " in result.stdout and not result.stderr
@@ -136,7 +150,7 @@ def test_loading_takes_constant_host_memory(lab, tmp_path):
         np.lib.format.write_array_header_1_0(file, {"descr": "u1", "fortran_order": False, "shape": (nbytes,)})
         file.truncate(file.tell() + nbytes)
     k = lab.kernel()
-    k.run("%gpu warm = [1]", "import resource\ndef peak(): return resource.getrusage(0).ru_maxrss << 10")
+    k.run("%gpu warm = xp.asarray([1])", "import resource\ndef peak(): return resource.getrusage(0).ru_maxrss << 10")
     before = k.value("peak()")
     k.run("%gpu load x a.npy")
     assert k.value("peak() - x.nbytes * (xp is np)") - before < 256 * MiB

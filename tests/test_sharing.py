@@ -189,10 +189,9 @@ def test_bad_input_gets_the_nearest_names(owner, reader):
         "attach weights --from train --checkpoint bets": "Did you mean best?",
         "attach wieghts --from train --checkpoint best": "Did you mean weights?",
         "attach weights": "Write: %gpu attach NAME --from WORKSPACE",
-        "attach weights from train": "%gpu attach weights --from train",
-        "attach weights train": "%gpu attach weights --from train",
-        "atach weights --from train": "%gpu attach weights --from train",
-        "attach weights --from": "--from takes one value",
+        "attach weights train": "required: --from",
+        "atach weights --from train": "Did you mean attach?",
+        "attach weights --from": "--from needs a workspace's name",
         "attach weights --form train": "--from",
         "attach weights --from train --as class": "cannot be a variable's name",
     }.items():

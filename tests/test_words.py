@@ -1,146 +1,130 @@
-"""Names and slips in `%gpu` lines, and completing them."""
+"""The words of `%gpu` lines: spellings, slips, help and completion."""
 
 import random
+import re
 
 import nbformat
 import pytest
 from harness import ROOT
 
-from gpuws._notebook import magics, slips
-
-SLIPS = {
-    "--keep u": "keep u",
-    "--keep --object u, k": "keep --object u k",
-    "--fresh k": "--fresh k = xp.ones(2)",
-    "u": "keep u",
-    "k": "why k",
-    "keep y = xp.ones(3)": "--keep y = xp.ones(3)",
-    "keep --object y = [1]  # A list.": "--object --keep y = [1]",
-    "y --keep = xp.ones(3)": "--keep y = xp.ones(3)",
-    "y = xp.ones(3) --keep --device 0": "--device 0 --keep y = xp.ones(3)",
-    "-keep y = [1]": "--keep y = [1]",
-    "\N{EM DASH}keep y = [1]": "--keep y = [1]",
-    "--kep y = [1]": "--keep y = [1]",
-    "--force y = [1]": "--fresh y = [1]",
-    "declare y = [1]": "y = [1]",
-    "q r = [1], [2]": "q, r = [1], [2]",
-    "xp.ones(3, dtype='f4')": "x = xp.ones(3, dtype='f4')",
-    "--keep xp.ones(3)": "--keep x = xp.ones(3)",
-    "del k": "free k",
-    "rm all": "free --all",
-    "clear": "free --all",
-    "free all": "free --all",
-    "free *": "free --all",
-    "free(k)": "free k",
-    "free wieghts, k": "free weights k",
-    "free best": "free --checkpoint best",
-    "free --label best": "free --checkpoint best",
-    "fre k": "free k",
-    "LS": "ls",
-    "--ls": "ls",
-    "list": "ls",
-    "ls k": "why k",
-    "keep all": "keep --all",
-    "park all": "park --all",
-    "why k deep": "why k --deep",
-    "--object keep u": "keep u --object",
-    "checkpoint second": "checkpoint --label second",
-    "checkpoint k label=second": "checkpoint k --label=second",
-    "checkpoint --name second": "checkpoint --label second",
-    "checkpoint --all": "checkpoint",
-    "chekpoint": "checkpoint",
-    "rollback best": "rollback --label best",
-    "rollback --to best": "rollback --label best",
-    "undo": "rollback",
-    "restore best": "rollback --label best",
-    "restore --checkpoint best": "rollback --label best",
-    "restore saved": "restore --from saved",
-    "restore from saved trust": "restore --from saved --trust",
-    "restore k --to saved": "restore k --from saved",
-    "restore all": "restore",
-    "dump out": "dump --to out",
-    "dump k to 'my out'": "dump k --to 'my out'",
-    "dump --all -o out": "dump --to out",
-    "refresh --force k": "refresh k --fresh",
-    "--fresh refresh k": "refresh k --fresh",
-    "refresh all": "refresh",
-    "rebuild k": "refresh k",
-    "load a.npy y": "load y a.npy",
-    "load a.npy": "load a a.npy",
-    "load a.npy as y": "load y a.npy",
-    "load y --from a.npy": "load y a.npy",
-    "load y = a.npy": "load y a.npy",
-    "y = load a.npy": "load y a.npy",
-    "laod y a.npy --kep": "load y a.npy --keep",
-    "load y my file.npy": 'load y "my file.npy"',
-    "save k": "save k k.safetensors",
-    "save k out": "save k out.safetensors",
-    "save k to k.npy": "save k k.npy",
-    "save k.npy k": "save k k.npy",
-}
-CELL_SLIPS = {
-    "y z": "%%gpu build y z",
-    "biuld y": "%%gpu build y",
-    "--keep build y": "%%gpu build --keep y",
-    "build y --kep": "%%gpu build --keep y",
-    "y = [1]": "%gpu y = [1]",
-    "ls": "%gpu ls",
-}
-NOT_SLIPS = [
-    "%gpu --device=0 --watch 'a b' y,z=None, 1",
-    "%gpu keep = None",
-    "%gpu --keep load y year=2020,b/missing.npy --key a",
-    "%gpu restore gone --from a=b",
-    "%gpu rollback --label=nothing k,weights",
-    "%gpu free k, unrelated",
-    "%gpu k += 1",
-    "%%gpu build y --keep\nz = 1",
+# What was typed, the cause that is given, and the start of the usage line.
+SLIPS = [
+    ("%gpu keep y = xp.ones(3)", "takes names, not an assignment", "%gpu keep [--object] NAME ..."),
+    ("%gpu y --keep = xp.ones(3)", "Unknown subcommand y", "%gpu [flags] NAME = EXPRESSION"),
+    ("%gpu -keep y = 1", "Unknown flag -keep. Did you mean --keep?", "%gpu [--keep] [--once]"),
+    ("%gpu --kee y = 1", "Unknown flag --kee", "%gpu [--keep]"),
+    ("%gpu --device 0 --device 0 y = 1", "Give only one --device N", "%gpu [--keep]"),
+    ("%gpu del k", "Unknown subcommand del", "%gpu [flags] NAME = EXPRESSION"),
+    ("%gpu free ''", "needs a name", "%gpu free NAME ..., or %gpu free --all"),
+    ("%gpu free --all --checkpoint best", "Unexpected argument --checkpoint", "%gpu free NAME ..."),
+    ("%gpu free -- k", "Unknown flag --", "%gpu free NAME ..."),
+    ("%gpu rollback $nothing", "needs a name", "%gpu rollback [--label L] [NAME ...]"),
+    ("%gpu rollback --label=", "--label needs a checkpoint's label", "%gpu rollback"),
+    ("%gpu why k,u", "Give only one NAME", "%gpu why [--deep] [NAME]"),
+    ("%gpu dump k", "required: --to", "%gpu dump [NAME ...] --to DIR"),
+    ("%gpu load y", "required: PATH", "%gpu load [--keep] [--once]"),
+    ("%gpu load --object y a.npy", "Unknown flag --object", "%gpu load"),
+    ("%gpu save k k.npy --compress=no", "--compress takes no value", "%gpu save NAME PATH [--compress]"),
+    ("%gpu attach k", "required: --from", "%gpu attach NAME --from WORKSPACE"),
+    ("%%gpu y z\ny = z = 1", "Unknown subcommand y", "%%gpu build NAME ..."),
+    ("%%gpu build y --kep\ny = 1", "Did you mean --keep?", "%%gpu build [--keep]"),
 ]
 ESCAPE = "\x1b"
 
 
 def prepare(sh):
-    sh.run("u = xp.ones(2); np.save('a.npy', [1]); np.save('my file.npy', [1])")
-    sh.run("%gpu --keep k = xp.ones(2)\n%gpu --keep weights = [1]\n%gpu checkpoint --label best\n%gpu dump --to saved")
+    sh.run("u = xp.ones(2); nothing = ''; np.save('a.npy', [1])")
+    sh.run("%gpu --keep k = xp.ones(2)\n%gpu checkpoint --label best\nk += 1")
 
 
-def test_a_slip_gets_the_line_that_was_meant_and_changes_nothing(sh):
+def test_a_slip_gets_its_cause_and_the_usage_line_and_changes_nothing(sh):
     prepare(sh)
-    state = "([(a.id, a.kept) for a in ws.snapshot().arrays], len(ws.snapshot().checkpoints), sorted(os.listdir()))"
+    state = "([(a.id, a.kept) for a in ws.snapshot().arrays], len(ws.snapshot().checkpoints), os.listdir(), k.tolist())"
     before = sh.value(state)
-    lines = {f"%gpu {typed}": f"%gpu {meant}" for typed, meant in SLIPS.items()}
-    lines |= {f"%%gpu {typed}\ny = z = [1]": meant for typed, meant in CELL_SLIPS.items()}
-    assert {typed: sh.refusal(typed).rpartition("\nTry: ")[2] for typed in lines} == lines
-    assert [cell for cell in NOT_SLIPS if "Try:" in sh.refusal(cell)] == []
+    for cell, cause, usage in SLIPS:
+        first, second = sh.refusal(cell).splitlines()
+        assert cause in first and f"rite: {usage}" in second, cell
     assert sh.value(state) == before
 
 
-def test_every_line_that_is_offered_works(sh):
-    for meant in dict.fromkeys(SLIPS.values()):
-        if sh.value("'k' not in ws or 'weights' not in ws or not ws.snapshot().checkpoints"):
-            sh.run("%gpu free --all")
-            prepare(sh)
-        assert sh.attempt(f"%gpu {meant}").error is None, meant
-
-
-def test_no_jumble_of_words_breaks_the_advice():
+def test_no_jumble_of_words_gets_more_than_a_refusal(sh):
+    commands = ["free", "why", "ls", "load", "save", "unkeep", "rollback", "refresh", "--device", "--watch"]
+    words = [
+        *"=,'\"-;#",
+        "--",
+        "-1",
+        "%s",
+        "''",
+        "k",
+        "u",
+        "--all",
+        "--key",
+        "--key=--",
+        "--label",
+        "--keep",
+        "--watch=",
+    ]
     chance = random.Random(0)
-    words = [*{word for line in SLIPS for word in line.split()}, *"=,'\"({-;#", "--watch", "--key", "--device"]
-    words.sort()
-    vocabulary, offered = slips.Vocabulary(magics.FLAGS, {"k": None}, ["u"], ["best"]), 0
-    for _ in range(3000):
-        line = chance.choice([" ", " ", ""]).join(chance.choices(words, k=chance.randrange(5)))
-        slips.correct_cell_line(line, vocabulary)
-        if correction := slips.correct(line, vocabulary):
-            offered += 1
-            assert correction.line != line
-    assert offered > 100
+    prepare(sh)
+    for _ in range(200):
+        line = " ".join([chance.choice(commands), *chance.choices(words, k=chance.randrange(5))])
+        result = sh.attempt(f"get_ipython().run_line_magic('gpu', {line!r})")
+        assert result.error in (None, "Error", "UnknownName", "MissingFile") and not result.stderr, line
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%gpu --once y = xp.ones(1)",
+        "%gpu --device=0 --watch 'a.npy' --keep y, z=xp.ones(1), 1  # --fresh",
+        "%gpu --keep \\\n    y = xp.ones(1)",
+        "%gpu --keep y: object = xp.ones(\n    1,  # One.\n);",
+        "%gpu --once --watch=a.npy load y a.npy",
+        "%gpu load y --keep \\\n    a.npy;  # A comment.",
+        "%%gpu build z, --once y;\ny, z = xp.ones(1), 2",
+        "%%gpu --keep build y\ny = xp.ones(1)",
+        "y, name = xp.ones(1), 'y'\n%gpu keep $name;",
+    ],
+)
+def test_spellings_of_a_kept_entry(sh, cell):
+    sh.run("np.save('a.npy', [1])", cell)
+    assert sh.value("(y.tolist(), row('y').kept)") == ([1], True)
+
+
+def test_every_subcommand_is_in_the_help_and_the_manual_and_can_be_declared(sh):
+    manual, usage = (ROOT / "docs/magics.md").read_text(), sh.run("%gpu help")
+    lines = [line for magic in ("%gpu ", "%%gpu ") for line in sh.complete(magic) if "--" not in line]
+    assert {"%gpu keep", "%gpu load", "%%gpu build"} <= set(lines)
+    assert [word for word in (*lines, *re.findall(r"--\w+", usage)) if word not in manual or word not in usage] == []
+    assert [line.split()[:2] for line in sh.run("%gpu park --help").splitlines()] == [["%gpu", "park"]] * 2
+    for name in (line.split()[1] for line in lines):
+        sh.run(f"%gpu {name} = 1", f"%gpu --keep {name} , _ = 2, 3")
+        assert sh.value(f"int({name})") == 2
+        sh.run(f"%gpu free {name}")
+    assert sh.value("list(ws)") == []
+
+
+def test_a_name_error_gets_the_line_that_mends_it(lab):
+    k = lab.kernel()
+    k.run("%gpu --keep w = xp.arange(3)")
+    k.restart()
+    k.run("%load_ext gpuws")
+    assert k.attempt("unheard_of").stdout == ""
+    for cell, remedy in (
+        ("xp.ones(3)", "from gpuws import xp"),
+        ("w", "%gpu restore w"),
+        ("del w; w", "%gpu restore w"),
+    ):
+        result = k.attempt(cell)
+        assert result.error == "NameError" and result.stdout.strip().endswith(f": {remedy}"), cell
+        k.run(remedy)
+    assert k.value("(w + xp.ones(3)).tolist()") == [1, 2, 3]
 
 
 def test_a_missing_import_is_still_a_name_error_and_gets_its_remedy(sh):
     result = sh.attempt("%gpu --keep y = cp.zeros(3)")
     assert result.error == "NameError" and "import cupy as cp" in result.traceback
-    assert "Try: %gpu --keep y = xp.zeros(3)" in result.traceback
+    assert "or write xp" in result.traceback
     assert "Run `import pandas as pd` first" in sh.attempt("%%gpu build y\ny = pd.Series([1])").traceback
 
 
@@ -159,13 +143,13 @@ def test_names_are_normalised_as_python_does(sh):
     sh.run(f"{micro}3 = {micro}2 + 1", f"%gpu keep {micro} {micro}3", f"%gpu why {micro}", f"%gpu save {micro} g.npy")
     sh.run(f"%gpu checkpoint {micro}", f"{micro} += 5", f"%gpu rollback {micro}")
     assert sh.value(f"({micro}.tolist(), {micro}3.tolist())") == ([1], [3])
-    sh.run(f"odd = ws.declare('{micro}', lambda: [7])", f"%gpu free {micro}")
+    sh.run(f"odd = ws.declare('{micro}', lambda: xp.asarray([7]))", f"%gpu free {micro}")
     assert sh.value("sorted(ws)") == ["\N{GREEK SMALL LETTER MU}" + end for end in ("", "2", "3")]
 
 
-@pytest.mark.parametrize("name", ["a b", "a,b=c", "--all", "it's {$x} #1", f"{ESCAPE}[2J\nnext"])
+@pytest.mark.parametrize("name", ["a b", "a,b=c", "--all", "it's {$x} #1", "a' \" #b", f"{ESCAPE}[2J\nnext"])
 def test_any_name_can_be_typed_and_none_reaches_the_terminal_raw(sh, name):
-    sh.run(f"odd = ws.declare({name!r}, lambda: [1], keep=True)", "%gpu other = [2]")
+    sh.run(f"odd = ws.declare({name!r}, lambda: xp.asarray([1]), keep=True)", "%gpu other = xp.asarray([2])")
     lines = ["why {}", "unkeep {}", "keep {}", "park {}", "unpark {}", "checkpoint {}", "rollback {}", "restore {}"]
     lines += ["save {} a.npy", "dump {} --to saved", "ls", "why"]
     said = {line: sh.run(f"%gpu {line.format(repr(name))}") for line in lines}
@@ -195,11 +179,15 @@ def test_a_path_is_escaped_in_errors(sh):
         ("y = xp.zeros_l", "y = xp.zeros_like"),
         ("y = 2 * xp.linalg.chol", "y = 2 * xp.linalg.cholesky"),
         ("y = gpuws.to_device_a", "y = gpuws.to_device_async"),
+        ("--keep load x my", r"--keep load x my\ data/"),
+        ("load --on", "load --once"),
+        ("keep odd,pl", "keep odd,plain"),
+        ("--keep x = xp.zeros_l", "--keep x = xp.zeros_like"),
         ("free 'a", "free 'a b'"),
     ],
 )
 def test_completion(sh, tmp_path, typed, expected):
     (tmp_path / "my data").mkdir()
     (tmp_path / "my data/scan 1.npy").touch()
-    sh.run("plain, folder, odd = xp.ones(2), 'my data', ws.declare('a b', lambda: [1]); del xp, gpuws")
+    sh.run("plain, folder, odd = xp.ones(2), 'my data', ws.declare('a b', lambda: xp.asarray([1])); del xp, gpuws")
     assert sh.complete(f"%gpu {typed}") == [f"%gpu {expected}"]

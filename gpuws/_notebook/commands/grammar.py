@@ -140,9 +140,9 @@ def _sort_words(forms: tuple[Command[C], ...], words: tuple[str, ...]) -> tuple[
         takes_text = not is_flag(left_over[0]) and any(each.value for each in form.arguments)
         hint = " A value with spaces goes in quotes." if takes_text else ""
         raise BadArguments(f"Unexpected argument {printable(left_over[0])}.{hint}")
-    for flag in flags_of([form]).values():
-        if flag.value and [] in (vars(found)[flag.name] or ()):  # What some versions of argparse make of --flag=--.
-            raise _wrong_value(flag)
+    for each in flags_of([form]).values():
+        if each.value and [] in (vars(found)[each.name] or ()):  # What some versions of argparse make of --flag=--.
+            raise _wrong_value(each)
     return form, vars(found)
 
 
