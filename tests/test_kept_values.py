@@ -165,6 +165,7 @@ def test_keep_all_keeps_the_present_values_each_time(lab):
     said = k.run("step += 1; name = 'b'; losses.append(1); best = xp.ones(2)")
     assert len(said.splitlines()) == 1 and "%gpu keep --all keeps the new ones" in said
     assert k.run("%gpu keep --all") == k.run("%gpu keep --all")
+    assert "take the place of earlier kept values: best" in k.run("best = best * 1", "%gpu keep --all")
     k.restart(crash=True)
     k.run(PRELUDE, "rate, name = 0.1, 'c'")
     said = k.run("%gpu keep --all")

@@ -33,6 +33,7 @@ class Session(NamedTuple):
     """What became of the variables that were not entries yet."""
 
     taken: list[Outcome]
+    replaced: list[str]  # Those of them whose names had other data kept under them.
     skipped: dict[str, str]  # With the reason for each.
     definitions: list[str]  # The functions and classes, which are left to their cells, as modules are.
 
@@ -50,6 +51,11 @@ def _require_replaceable(entry: Entry) -> None:
 
 def _was_declared_with_flag(entry: Entry | None) -> bool:
     return entry is not None and entry.object is not None and entry.object.lineage.was_asked_for
+
+
+def _is_superseded(entry: Entry | None) -> bool:
+    """Whether this is a kept entry with memory of its own, whose variable now holds something else."""
+    return entry is not None and entry.kept and not entry.is_bound() and entry.nbytes() > 0
 
 
 def _is_users_name(name: str) -> bool:
@@ -139,23 +145,21 @@ class Keeping:
         """The entry goes on having the declaration that its name had, if any."""
         name, old = result.name, self._store.entry(result.name)
         origin, state = (Origin(None, "__main__"), None) if old is None else (old.origin, old.out_of_date)
-        replaces = old is not None and old.kept and not old.is_bound() and old.nbytes() > 0
         if isinstance(result.content, list):
             status = "copied in and kept"
         else:
             status = "taken in and kept"
             lineage = result.content.lineage._replace(was_asked_for=_was_declared_with_flag(old))
             result = result._replace(content=result.content._replace(lineage=lineage))
-        if replaces:
-            note = f"it replaces the earlier kept {name}, and whatever was written to that"
-            result = result._replace(warnings=(note, *result.warnings))
+        if _is_superseded(old):
+            status += f" (it replaces the earlier kept {name}, and whatever was written to that)"
         declaration = Declaration((name,), "", "__main__", keep=True, namespace=namespace)
         return self._results.commit(declaration, [result], origin, [name], state, status)[0]
 
     def keep_session(self, namespace: Namespace) -> Session:
         """Take in every variable that is not an entry yet, as it is. One that fails does not hold up the rest."""
         self._backend().require_no_fatal_error()
-        session, names = Session([], {}, []), []
+        session, names = Session([], [], {}, []), []
         for name in list(filter(_is_users_name, self._surroundings.variables())):
             entry = self._store.entry(name)
             if not (_is_import(namespace[name]) or (entry and entry.is_exactly(namespace[name]))):
@@ -163,8 +167,10 @@ class Keeping:
         for name in models_first(names, namespace.__getitem__):
             with (turn := threading.Lock()):
                 self._turns.take([name], turn)
+                replaces = _is_superseded(self._store.entry(name))
                 try:
                     session.taken.append(self._keep_as_it_is(name, namespace))
+                    session.replaced.extend([name] if replaces else [])
                 except MemoryError:
                     session.skipped[name] = "there is no room for it"
                 except Unstorable as error:

@@ -43,6 +43,8 @@ def _keep_all(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace) -> None:
             skipped[entry.name] = f"it is kept only as last recorded, since {entry.object.unrecorded}"
     kept = sorted((entry for entry in live if entry.name not in skipped), key=Entry.nbytes, reverse=True)
     _show_kept(runtime, kept)
+    if session.replaced:
+        print(f"these take the place of earlier kept values: {format_list(session.replaced, _MOST_NAMES)}")
     for outcome in session.taken:
         if outcome.warnings:
             print(status_line(runtime.overview, outcome))
