@@ -77,11 +77,13 @@ def _tell_of_readers(context: Context, names: list[str]) -> None:
 
 
 def keep(context: Context, arguments: Arguments) -> None:
-    keep_lines.keep(context.ws, context.runtime, context.namespace, arguments.names, False, arguments.object)
+    keep_lines.keep(
+        context.ws, context.runtime, context.namespace, arguments.names, everything=False, as_object=arguments.object
+    )
 
 
 def keep_all(context: Context, arguments: Arguments) -> None:
-    keep_lines.keep(context.ws, context.runtime, context.namespace, [], True, False)
+    keep_lines.keep(context.ws, context.runtime, context.namespace, [], everything=True, as_object=False)
 
 
 def unkeep(context: Context, arguments: Arguments) -> None:

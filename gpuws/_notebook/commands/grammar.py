@@ -16,7 +16,7 @@ from ..._units import printable
 C = TypeVar("C")
 
 _FLAG = re.compile(r"-(?!\d)")
-_HELP_FLAGS = ("-h", "--help")
+_HELP_FLAGS = {"-h", "--help"}
 _HELP_COLUMN = 36
 
 
@@ -82,7 +82,7 @@ def is_flag(word: str) -> bool:
 
 
 def asks_for_help(words: Iterable[str]) -> bool:
-    return any(word in _HELP_FLAGS for word in words)
+    return not _HELP_FLAGS.isdisjoint(words)
 
 
 def flags_of(forms: Iterable[Command[C]]) -> dict[str, Argument[C]]:
@@ -96,23 +96,27 @@ def parse(forms: tuple[Command[C], ...], words: Iterable[str], context: C) -> tu
     """
     try:
         form, found = _sort_words(forms, tuple(words))
-        values = {each.attribute: _read(each, found[each.name], context) for each in form.arguments}
+        values = {attribute: _read(argument, given, context) for attribute, argument, given in found}
     except BadArguments as cause:
         raise Error(f"{cause}\nWrite: {', or '.join(form.usage for form in forms)}") from None
-    return form, argparse.Namespace(**values)
+    arguments = argparse.Namespace()
+    vars(arguments).update(values)
+    return form, arguments
 
 
 def _read(argument: Argument[C], words: Any, context: C) -> object:
     if argument.value is None:
         return words
-    values = [value for word in words or () for value in argument.value.read(context, word)]
-    if (words and not values) or "" in values:
+    if not words:
+        return [] if argument.many else None
+    values = [value for word in words for value in argument.value.read(context, word)]
+    if not values or "" in values:
         raise _wrong_value(argument)
     if argument.many:
         return values
     if len(values) > 1:
         raise BadArguments(f"Give only one {argument.spelling}.")
-    return values[0] if values else None
+    return values[0]
 
 
 def _wrong_value(argument: Argument[C]) -> BadArguments:
@@ -123,8 +127,10 @@ def _wrong_value(argument: Argument[C]) -> BadArguments:
 
 
 @functools.lru_cache(maxsize=256)
-def _sort_words(forms: tuple[Command[C], ...], words: tuple[str, ...]) -> tuple[Command[C], dict[str, Any]]:
-    """The words of each argument, as they were typed. They depend on no variable, so a line is parsed only once."""
+def _sort_words(
+    forms: tuple[Command[C], ...], words: tuple[str, ...]
+) -> tuple[Command[C], list[tuple[str, Argument[C], Any]]]:
+    """Each argument with its attribute, and its words as typed. These depend on no variable, so they are cached."""
     known, given = flags_of(forms), [word.partition("=")[0] for word in words if is_flag(word)]
     for flag in given:
         if flag not in known:
@@ -143,7 +149,7 @@ def _sort_words(forms: tuple[Command[C], ...], words: tuple[str, ...]) -> tuple[
     for each in flags_of([form]).values():
         if each.value and [] in (vars(found)[each.name] or ()):  # What some versions of argparse make of --flag=--.
             raise _wrong_value(each)
-    return form, vars(found)
+    return form, [(each.attribute, each, vars(found)[each.name]) for each in form.arguments]
 
 
 def _in_a_sentence(message: str) -> BadArguments:

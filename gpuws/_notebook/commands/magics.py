@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from IPython.core.magic import no_var_expand
 
@@ -39,25 +40,35 @@ def make_magic(context: Context) -> Callable[[str, str | None], None]:
     return no_var_expand(gpu)
 
 
-def _run(context: Context, line: str, body: str | None) -> None:
-    """Besides its own arguments, a handler is given `quiet` (for a semicolon), `rest` and the cell's `body`."""
-    magic = "%gpu" if body is None else "%%gpu"
-    given, rest = _leading_flags(line)
+class _Line(NamedTuple):
+    forms: tuple[Command[Context], ...]
+    words: tuple[str, ...]  # For argparse.
+    rest: str  # For a command that reads its own ending.
+    quiet: bool  # It ends in a semicolon.
+
+
+def _run(context: Context, text: str, body: str | None) -> None:
+    """Besides its own arguments, a handler is given `quiet`, `rest` and the cell's `body`."""
+    line = _read_line("%gpu" if body is None else "%%gpu", text)
+    if grammar.asks_for_help(line.words):
+        print(table.help_text() if line.forms[0] is table.DECLARATION else grammar.help_for(line.forms))
+        return
+    command, arguments = grammar.parse(line.forms, line.words, context)
+    arguments.quiet, arguments.rest, arguments.body = line.quiet, line.rest, body
+    command.run(context, arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_line(magic: str, text: str) -> _Line:
+    flags, rest = _leading_flags(text)
     if subcommand := _SUBCOMMAND.match(rest):
         forms, rest = _forms_of(magic, subcommand[0]), rest[subcommand.end() :]
         following, quiet = words.split(rest)
-        given += [] if forms[0].rest else following
-    elif body is not None:
+        return _Line(forms, (*flags, *([] if forms[0].rest else following)), rest, quiet)
+    if magic == "%%gpu":
         raise Error(f"%%gpu needs a subcommand: {' or '.join(table.subcommands(magic))}. %gpu help shows their usage.")
-    else:
-        rest, quiet = _assignment_in(rest)
-        forms = table.FORMS["%gpu" if given or rest else "%gpu ls"]
-    if grammar.asks_for_help(given):
-        print(grammar.help_for(forms) if subcommand else table.help_text())
-        return
-    command, arguments = grammar.parse(forms, given, context)
-    arguments.quiet, arguments.rest, arguments.body = quiet, rest, body
-    command.run(context, arguments)
+    assignment, quiet = _assignment_in(rest)
+    return _Line(table.FORMS["%gpu" if flags or assignment else "%gpu ls"], tuple(flags), assignment, quiet)
 
 
 def _leading_flags(line: str) -> tuple[list[str], str]:
