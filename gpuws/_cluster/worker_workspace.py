@@ -21,7 +21,8 @@ def running_worker() -> Any:
     try:
         return get_worker()
     except ValueError:
-        return next((worker for worker in list(Worker._instances) if worker.status.name == "running"), None)
+        workers = list(getattr(Worker, "_instances", ()))
+        return next((worker for worker in workers if worker.status.name == "running"), None)
 
 
 def has_own_process(worker: Any) -> bool:

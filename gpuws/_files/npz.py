@@ -114,7 +114,7 @@ class _DeflatedMember(StoredArray):
 
 def _require_modest_directory(file: DataFile) -> None:
     """ZipFile reads all of it at once, and has no public way to ask its size first."""
-    end = zipfile._EndRecData(file.handle)  # type: ignore[attr-defined]
+    end = getattr(zipfile, "_EndRecData", lambda handle: None)(file.handle)
     count, nbytes = end[4:6] if end else (0, 0)
     if count > _MOST_ENTRIES or _LONGEST_DIRECTORY < nbytes <= file.size:
         raise file.refusal(f"it has over {_MOST_ENTRIES:,} members, or 32 MiB of names. Unless it is damaged, split it")

@@ -10,13 +10,14 @@ import threading
 import weakref
 from typing import Any
 
+from .._library_internals import fits
 from .._process import THREAD_PREFIX, once, renew_at_fork
 
 # A module, its class, and the methods that begin and end a capture.
-_CAPTURERS = (
-    ("cupy.cuda.stream", "_BaseStream", "begin_capture", "end_capture"),
-    ("torch.cuda.graphs", "CUDAGraph", "capture_begin", "capture_end"),
-)
+_CAPTURERS = {
+    "CuPy's graph captures": ("cupy.cuda.stream", "_BaseStream", "begin_capture", "end_capture"),
+    "PyTorch's graph captures": ("torch.cuda.graphs", "CUDAGraph", "capture_begin", "capture_end"),
+}
 
 
 def capturing_stream() -> Any:
@@ -42,8 +43,12 @@ class Captures:
         renew_at_fork(self, "lock")
 
     def _unfollowed(self) -> list[tuple[type, str, str]]:
-        found = ((getattr(sys.modules.get(module), name, None), begin, end) for module, name, begin, end in _CAPTURERS)
-        return [(kind, begin, end) for kind, begin, end in found if kind is not None and kind not in self._followed]
+        unfollowed = []
+        for key, (module, name, begin, end) in _CAPTURERS.items():
+            kind = getattr(sys.modules.get(module), name, None)
+            if kind is not None and kind not in self._followed and fits(key):
+                unfollowed.append((kind, begin, end))
+        return unfollowed
 
     def follow_libraries(self) -> None:
         for capturer in self._unfollowed():
@@ -74,8 +79,11 @@ class Captures:
 
     def may_be_under_way(self) -> bool:
         """On any thread. The answer holds for as long as the caller holds `lock`."""
+        is_own_thread = threading.current_thread().name.startswith(THREAD_PREFIX)
+        if is_own_thread and not all(map(fits, _CAPTURERS)):
+            return True  # This release's captures cannot be followed.
         if self._unfollowed():
-            if threading.current_thread().name.startswith(THREAD_PREFIX):
+            if is_own_thread:
                 return True  # The library was imported in this cell, and may have begun a capture unseen.
             if capturing_stream() is not None:
                 return True

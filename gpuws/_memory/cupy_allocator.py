@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import hide_own_frames
+from .._library_internals import fits
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -32,7 +33,7 @@ class AllocatorHook:
     def set_enabled(self, enabled: bool) -> None:
         """Wrap whichever allocator is set now, or unwrap it. Neither initialises CUDA nor imports CuPy."""
         cupy = sys.modules.get("cupy")
-        if cupy is None or not hasattr(cupy, "get_default_memory_pool"):
+        if cupy is None or not hasattr(cupy, "get_default_memory_pool") or not fits("CuPy's allocator"):
             return
         current = cupy.cuda.get_allocator()
         if enabled == (current is self._wrapper):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from importlib import metadata
 
+from .. import _library_internals as library_internals
 from .._errors import Error
 from .._inputs import file_reads
 from .._keeper import client, rendezvous
@@ -124,6 +125,8 @@ def diagnose(settings: WorkspaceSettings, backend: LazyBackend, keeper: Keeper, 
     rows.append(("pinned", format_size(pinned.locks.nbytes) + of_limit))
     if not file_reads.sees_native_reads():
         rows.append(("files", _NO_INOTIFY))
+    problems = filter(None, map(library_internals.problem_with, library_internals.RELIANCES))
+    rows += [("library", f"{problem}. Upgrade gpuws, or use another release of the library.") for problem in problems]
     if limit is not None and limit < _FEW_DESCRIPTORS:
         rows.append(("descriptors", f"at most {limit}; a large array may take one. Raise `ulimit -n` for more."))
     return plain_text.aligned(rows)
