@@ -159,7 +159,7 @@ class Keeping:
     def keep_session(self, namespace: Namespace) -> Session:
         """Take in every variable that is not an entry yet, as it is. One that fails does not hold up the rest."""
         self._backend().require_no_fatal_error()
-        session, names = Session([], [], {}, []), []
+        session, names = Session([], [], {}, []), list[str]()
         for name in list(filter(_is_users_name, self._surroundings.variables())):
             entry = self._store.entry(name)
             if not (_is_import(namespace[name]) or (entry and entry.is_exactly(namespace[name]))):
