@@ -9,9 +9,14 @@ import importlib, importlib.util, json
 from gpuws._library_internals import RELIANCES, missing_names
 checked = {}
 for key, reliance in RELIANCES.items():
-    if importlib.util.find_spec(reliance.module.partition(".")[0]):
+    if not importlib.util.find_spec(reliance.module.partition(".")[0]):
+        continue
+    try:
         importlib.import_module(reliance.module)
-        checked[key] = missing_names(key)
+    except ImportError as error:
+        if "libcurand" not in str(error):  # A machine with no GPU may lack it.
+            raise
+    checked[key] = missing_names(key)
 print(json.dumps(checked))
 """
 
