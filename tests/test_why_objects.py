@@ -183,7 +183,7 @@ def test_pytorchs_error_names_the_holders_and_the_next_cell_has_the_room(sh, cel
     sh.run("%gpu model = Net()", "opt = torch.optim.AdamW(model.parameters())", "train(model, opt)", FAILING_STEP)
     sh.run("batch(4096)")
     result = sh.attempt(cell)
-    rows = table(result.traceback)
+    rows = table(result.traceback + result.stdout)
     assert result.error in ("OutOfMemoryError", "RuntimeError") and "in step(" in result.traceback
     assert ["model (parameters)", "1.3 MiB", "%gpu park model"] in rows
     assert ["model (gradients)", "1.3 MiB", "model.zero_grad()"] in rows
@@ -212,5 +212,6 @@ def test_the_debugger_works_after_the_activations_are_released(sh):
 
 def test_other_errors_keep_their_frames_and_get_no_advice(sh):
     sh.run("model = Net()", FAILING_STEP.replace(TOO_MUCH, "hidden @ hidden"))
-    assert "gpuws" not in sh.attempt("step(model, 4096)").traceback
+    result = sh.attempt("step(model, 4096)")
+    assert "gpuws" not in result.traceback + result.stdout
     assert sh.value("[len(each()) for each in alive]") == [4096, 4096]

@@ -53,10 +53,14 @@ def _cupy_allocation(array: Any) -> Allocation:
     return Allocation(memory.ptr, memory.size, memory.device_id)
 
 
+def _without_overrides() -> Any:
+    return getattr(sys.modules["torch"]._C, "DisableTorchFunction", contextlib.nullcontext)()
+
+
 def _torch_allocation(tensor: Any) -> Allocation | None:
     torch = sys.modules["torch"]
     try:
-        with torch._C.DisableTorchFunction():
+        with _without_overrides():
             storage = torch.Tensor.untyped_storage(tensor)
         if storage.device.type not in ("cpu", "cuda"):
             return None
@@ -136,13 +140,13 @@ def has_graph(value: object) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     if tensor is None or not type.__subclasscheck__(tensor, type(value)):
         return False
-    with sys.modules["torch"]._C.DisableTorchFunction():
+    with _without_overrides():
         return tensor.grad_fn.__get__(value) is not None
 
 
 def gradient_of(tensor: Any) -> object:
     """Of a tensor that has no autograd graph. PyTorch would warn of asking any other."""
-    with sys.modules["torch"]._C.DisableTorchFunction():
+    with _without_overrides():
         return sys.modules["torch"].Tensor.grad.__get__(tensor)
 
 
@@ -151,7 +155,7 @@ def tensors_in_graph(tensor: Any, seen: set[object] | None = None) -> Iterator[o
 
     Calls that share `seen` visit each node once between them.
     """
-    with sys.modules["torch"]._C.DisableTorchFunction():
+    with _without_overrides():
         nodes = [sys.modules["torch"].Tensor.grad_fn.__get__(tensor)]
     seen = set() if seen is None else seen
     nodes = [node for node in nodes if node not in seen]

@@ -124,7 +124,7 @@ class ShownVariables:
 
 
 def _run_namespaces(shell: Any) -> list[dict[str, Any]]:
-    return [vars(module) for module in shell._main_mod_cache.values()]
+    return [vars(module) for module in getattr(shell, "_main_mod_cache", {}).values()]
 
 
 def _functions_of(value: object) -> list[FunctionType]:
