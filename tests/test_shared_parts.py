@@ -188,3 +188,28 @@ def test_a_rollback_leaves_alone_the_lazy_copies_of_a_table_in_a_dict(sh):
     )
     sh.run("%gpu rollback")
     assert sh.value("int(d['t'].a[0]), int(lazy.b[0]), int(old.b[0])") == (0, 5, 5)
+
+
+def test_a_checkpoint_refuses_a_file_that_it_could_not_roll_back(sh):
+    sh.run("np.zeros(9).tofile('data')", "%gpu --keep d = {'rows': np.memmap('data', mode='r+'), 'n': 1}")
+    assert "could not undo changes to that file" in sh.refusal("%gpu checkpoint")
+    sh.run("d['rows'] = np.memmap('data', mode='r')", "%gpu checkpoint")
+
+
+def test_text_that_was_replaced_by_text_is_what_a_checkpoint_takes(sh):
+    sh.run("%gpu --keep --object name = 'a'", "name = 'b'", "%gpu checkpoint", "name = 'c'", "%gpu rollback")
+    assert sh.value("name") == "b"
+
+
+def test_a_change_through_vars_is_recorded(lab):
+    k = lab.kernel()
+    k.run("%gpu --keep log = [0]", "vars()['log'].append(1)")
+    k.restart(crash=True)
+    k.run(PRELUDE, "%gpu restore log")
+    assert k.value("log") == [0, 1]
+
+
+def test_many_small_arrays_are_rolled_back_in_place(sh):
+    sh.run("%gpu --keep rows = [np.zeros(2) for _ in range(10_000)]", "%gpu checkpoint", "last = rows[-1]")
+    sh.run("last += 1; rows.pop(0);", "%gpu rollback")
+    assert sh.value("len(rows), rows[-1] is last, last.tolist()") == (10_000, True, [0, 0])

@@ -14,11 +14,13 @@ from .._objects import reach
 from .._objects.intake import Intake, facts_of
 from .._objects.recorder import Recorder
 from .._process import identity
+from .._store.descriptions import skeleton_of
 from .._store.entry import Entry, Member, refuse_on_cluster, require_own
 from .._store.held_object import HeldObject, Lineage, Recording
 from .._store.store import Store
 from .._transfer.transfers import Transfers
 from .._values import conversion
+from .._values.header import header_of
 from .._values.regions import place_of
 from .saved import saved_copy, span_at, with_sharers_among
 
@@ -39,9 +41,20 @@ def is_wrapped(entry: Entry) -> bool:
 def is_rebound(entry: Entry) -> bool:
     """Whether the variable of a kept entry has been given another value, which is then where the work is."""
     variable, value = entry.variable, entry.variable_value()
-    if not entry.kept or variable is None or entry.name not in variable.namespace or conversion.slip_in(value):
+    if not entry.kept or variable is None or entry.name not in variable.namespace:
         return False
+    if conversion.slip_in(value) and not (entry.object and conversion.slip_in(entry.object.value())):
+        return False  # As after `model = None`. An entry that is itself text or None may be given another such value.
     return not entry.is_exactly(value) and not is_wrapped(entry)
+
+
+def _refuse_writable_files(entries: list[Entry]) -> None:
+    for entry in entries:
+        if files := header_of(skeleton_of(entry)).writable_files:
+            raise Error(
+                f"{entry.name} maps {files[0]} for writing, and a rollback could not undo changes to that file, so no "
+                'checkpoint was taken. Open it with mode="r", hold np.array(...) of it, or name only other entries.'
+            )
 
 
 class Capturer:
@@ -55,7 +68,10 @@ class Capturer:
         self._recorder = recorder
 
     def choose(self, names: Iterable[object], only_kept: bool) -> list[Entry]:
-        """The named entries, or else all or the kept ones, with whatever shares memory or objects with them."""
+        """The named entries, or else all or the kept ones, with whatever shares memory or objects with them.
+
+        A checkpoint takes `only_kept` ones, and a dump all.
+        """
         store = self._store
         store.refresh()
         present = {entry for entry in store.current() if not entry.has_lost_name() or is_wrapped(entry)}
@@ -65,10 +81,11 @@ class Capturer:
         refuse_on_cluster(chosen, "copied")
         present = {entry for entry in present if not entry.attached and not entry.spread}
         chosen = chosen or [entry for entry in store.current() if entry in present and (entry.kept or not only_kept)]
-        for entry in present:  # The running cell may have made it share something since it was recorded.
-            if entry.object and entry.in_use and not entry.is_waiting and entry not in chosen:
-                self._recorder.record(entry, math.inf)
-        return with_sharers_among(filter(None, chosen), (entry for entry in store.current() if entry in present))
+        store.values.load(list(filter(None, chosen)))
+        entries = with_sharers_among(filter(None, chosen), (entry for entry in store.current() if entry in present))
+        if only_kept:
+            _refuse_writable_files(entries)
+        return entries
 
     def wait_for_device(self) -> None:
         backend = self._backend()
@@ -77,6 +94,7 @@ class Capturer:
             raise Error("This must wait for the device, so do it outside any graph capture or forked child.")
 
     def capture(self, entries: list[Entry]) -> Captured:
+        self._store.values.load(entries)
         self.wait_for_device()
         captured, outside = Captured([], set(), []), dict[tuple[int, int], Span]()
         for entry in entries:

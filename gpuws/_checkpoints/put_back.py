@@ -118,8 +118,7 @@ class PutBack:
         entries = [entry for entry, _ in returned]
         others = [other for other in store.objects.live() if other not in entries]
         affected = store.entries_using(spans_of(entry for entry in entries if entry.object))
-        for entry in entries:
-            affected += sharers.sharing_objects(skeleton_of(entry), others)
+        affected += sharers.sharing_objects(map(skeleton_of, entries), others)
         for other in others:
             if other in affected:
                 self._recorder.record(other, math.inf)

@@ -186,8 +186,10 @@ class Intake:
         The `earlier` members are used again where they still apply.
         """
         places, copies = [], {}
-        known, checksum = self._copies_of_others() | known, self._backend().checksum
-        for position, (buffer, home) in enumerate(zip(parts.buffers, self._homes(parts.buffers), strict=True)):
+        homes, checksum = self._homes(parts.buffers), self._backend().checksum
+        if parts.containers.shared_bases:
+            known = self._copies_of_others() | known
+        for position, (buffer, home) in enumerate(zip(parts.buffers, homes, strict=True)):
             if home is None:
                 source = buffer.as_bytes()
                 # Pickling makes a temporary at another address each time, so it goes by its position.

@@ -99,6 +99,7 @@ def reach_of_frames(frames: Iterable[FrameType], namespace: Mapping[str, Any], b
 def reach_of(names: set[str], namespace: Mapping[str, Any], barriers: Iterable[object]) -> Reach:
     """It goes through the user's functions, classes and modules, but not through a library's globals."""
     walk = _Walk(namespace, barriers)
+    walk.reach.is_unbounded = "vars" in names  # At the top of a cell, and only there, vars() gives the namespace.
     walk.run(walk.values_of(names, namespace))
     return walk.reach
 

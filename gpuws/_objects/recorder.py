@@ -155,13 +155,13 @@ class Recorder:
                 if _has_old_definitions(footprint) if footprint else first_recordings_too and not entry.in_use:
                     self._due[entry] = None
             if not self._due:
-                self.record_new_sharers(wait)
+                self._record_new_sharers(wait)
                 return
             due, whole = list(self._due), []
             # The device has the time that the first object takes to be taken apart, so arrays come last.
             for entry in (entry for entry in due if entry.object and entry.state == "live"):
                 whole += [entry] if self.record(entry, wait) else []
-            self.record_new_sharers(wait)
+            self._record_new_sharers(wait)
             if rest := [entry for entry in due if not (entry.object and entry.state == "live")]:
                 is_idle = self._is_idle(wait)
                 whole += [entry for entry in rest if is_idle or not entry.is_current]
@@ -169,11 +169,12 @@ class Recorder:
                 self._due.pop(entry, None)
             self._store.set_in_use(whole, False)
 
-    def record_new_sharers(self, wait: float) -> None:
+    def _record_new_sharers(self, wait: float) -> None:
         """Record again the entries that had an array to themselves, of which another entry now has a view too."""
         for entry in self._store.objects.live():
             footprint = held_by(entry).footprint
-            if footprint and not footprint[0].bases_of_others() <= footprint[0].shared_bases:
+            if footprint and footprint[0].has_new_sharer:
+                footprint[0].has_new_sharer = False
                 self.record(entry, wait)
 
     def ahead_of_waiting(self, recording: Recording, entry: Entry | None) -> Recording:

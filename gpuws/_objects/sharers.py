@@ -9,17 +9,17 @@ from collections.abc import Iterable
 
 from .._store.descriptions import skeleton_of
 from .._store.entry import Entry
-from .._values.header import header_of, with_generation
+from .._values.header import generation_in, header_of, with_generation
 
 
 def generation_of(entry: Entry) -> int:
-    return header_of(skeleton_of(entry)).generation
+    return generation_in(skeleton_of(entry))
 
 
-def sharing_objects(skeleton: bytes, entries: Iterable[Entry]) -> list[Entry]:
-    """Those of the entries that have some object of this skeleton."""
+def sharing_objects(skeletons: Iterable[bytes], entries: Iterable[Entry]) -> list[Entry]:
+    """Those of the entries that have some object of these skeletons."""
     entries = [entry for entry in entries if skeleton_of(entry)]
-    ids = header_of(skeleton).ids() if entries else set()
+    ids = set[str | int]().union(*(header_of(skeleton).ids() for skeleton in skeletons if entries))
     return [entry for entry in entries if not ids.isdisjoint(header_of(skeleton_of(entry)).ids())]
 
 
@@ -27,14 +27,16 @@ def to_load_first(entry: Entry, entries: Iterable[Entry]) -> list[Entry]:
     """Those of the entries that wait with a later state of something that this one has, the latest first."""
     own = generation_of(entry)
     later = (other for other in entries if other.is_waiting and generation_of(other) > own)
-    return sorted(sharing_objects(skeleton_of(entry), later), key=generation_of, reverse=True)
+    return sorted(sharing_objects([skeleton_of(entry)], later), key=generation_of, reverse=True)
 
 
 def ahead_of_waiting(skeleton: bytes, entry: Entry | None, entries: Iterable[Entry]) -> bytes:
     """A new skeleton for `entry`, with a generation that has it loaded before those that wait with the same objects."""
-    waiting = sharing_objects(skeleton, (other for other in entries if other.is_waiting and other is not entry))
+    earlier, generation = (skeleton_of(entry), generation_of(entry)) if entry else (b"", 0)
+    is_unchanged = with_generation(skeleton, generation) == earlier
+    if is_unchanged and not generation:
+        return skeleton
+    waiting = sharing_objects([skeleton], (other for other in entries if other.is_waiting and other is not entry))
     if not waiting:
         return skeleton
-    if entry and entry.object and with_generation(skeleton, generation_of(entry)) == skeleton_of(entry):
-        return skeleton_of(entry)
-    return with_generation(skeleton, 1 + max(map(generation_of, waiting)))
+    return earlier if is_unchanged else with_generation(skeleton, 1 + max(map(generation_of, waiting)))

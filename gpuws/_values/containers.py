@@ -33,20 +33,25 @@ class Containers:
         self.ids = dict(zip(map(identity, by_id.values()), by_id, strict=True))  # By identity.
         self.bases: set[int] = set()  # The addresses of those arrays.
         self.shared_bases: set[int] = set()  # Those that another value had views of too.
+        self.has_new_sharer = False  # Another value has since been found with a view of one of the rest.
         _TABLES.add(weakref.ref(self, _TABLES.discard))
 
     def clear(self) -> None:
         """It may run in a finalizer, so it changes no dict that another thread could be reading."""
         self.by_id, self.ids = {}, {}
 
-    def bases_of_others(self) -> set[int]:
-        return {base for other in _tables() if other.label != self.label for base in self.bases & other.bases}
+    def set_bases(self, bases: set[int]) -> None:
+        self.bases = bases
+        for other in _tables() if bases else ():
+            if other.label != self.label and (both := bases & other.bases):
+                self.shared_bases |= both
+                other.has_new_sharer |= not both <= other.shared_bases
 
 
 def named(label: str, found: list[Any]) -> Containers:
     """A table of these containers, in their order. Each keeps the id that it has, or gets a new one."""
     ids = dict(zip(map(identity, found), itertools.count(int.from_bytes(os.urandom(8)) >> 1)))
-    for table in _tables():
+    for table in _tables() if found else ():
         known = table.ids
         both = known.keys() & ids.keys()
         ids.update(zip(both, map(known.__getitem__, both), strict=True))

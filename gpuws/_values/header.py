@@ -10,7 +10,9 @@ from .steps import PROTOCOL, Unloadable
 
 _MARK = b"gpuws skeleton "
 _FIRST_LINE = _MARK + b"2\n"  # With the format's version.
-_READABLE = (_MARK + b"1\n", _FIRST_LINE)
+_FIRST_LINE_OF_VERSION_1 = _MARK + b"1\n"
+# Next comes the generation. Of two skeletons that share objects, the one with the higher has their later state.
+_GENERATION = slice(len(_FIRST_LINE), len(_FIRST_LINE) + 8)
 _DAMAGED = "Its stored pickle is damaged. Declare it again."
 TOO_NEW = "A newer gpuws stored it. Upgrade gpuws to load it."
 
@@ -28,7 +30,7 @@ class Header(NamedTuple):
     storages: tuple[tuple[int, str], ...] = ()  # The region and the id of each of PyTorch's storages.
     container_places: bytes = b""  # The index of each container in the pickle's memo, packed.
     container_ids: bytes = b""
-    generation: int = 0  # Of two skeletons that share objects, the one with the higher number has their later state.
+    writable_files: tuple[str, ...] = ()  # Those that it maps for writing. Their contents are in no buffer.
 
     def containers(self) -> dict[int, int]:
         """The id of each container, by its index in the memo."""
@@ -53,7 +55,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def join(header: Header, body: bytes) -> bytes:
     stream = io.BytesIO()
-    stream.write(_FIRST_LINE)
+    stream.write(_FIRST_LINE.ljust(_GENERATION.stop, b"\0"))
     pickler = pickle.Pickler(stream, PROTOCOL)
     pickler.fast = True  # Without a memo, equal headers give equal bytes.
     pickler.dump(header._asdict())
@@ -63,7 +65,9 @@ def join(header: Header, body: bytes) -> bytes:
 def split(skeleton: bytes) -> tuple[Header, io.BytesIO]:
     stream = io.BytesIO(skeleton)
     first_line = stream.readline(len(_MARK) + 10)
-    if first_line not in _READABLE:
+    if first_line == _FIRST_LINE:
+        stream.seek(_GENERATION.stop)
+    elif first_line != _FIRST_LINE_OF_VERSION_1:
         raise Unloadable(TOO_NEW if first_line.startswith(_MARK) else _DAMAGED)
     try:
         return Header(**_PlainUnpickler(stream).load()), stream
@@ -79,8 +83,12 @@ def header_of(skeleton: bytes) -> Header:
         return Header([], [], [], [], [], None)
 
 
+def generation_in(skeleton: bytes) -> int:
+    return int.from_bytes(skeleton[_GENERATION], "little") if skeleton.startswith(_FIRST_LINE) else 0
+
+
 def with_generation(skeleton: bytes, generation: int) -> bytes:
-    header, stream = split(skeleton)
-    if header.generation == generation:
+    """For a skeleton of the present version."""
+    if generation_in(skeleton) == generation:
         return skeleton
-    return join(header._replace(generation=generation), stream.read())
+    return b"".join([_FIRST_LINE, generation.to_bytes(8, "little"), memoryview(skeleton)[_GENERATION.stop :]])

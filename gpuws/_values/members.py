@@ -4,7 +4,7 @@ import collections
 import functools
 import gc
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from .._memory import system
@@ -24,6 +24,14 @@ from .walk import walk
 
 Role = Literal["parameter", "buffer", "optimizer state", "data"]
 
+_IMMUTABLE = (tuple, frozenset, slice, str, int, float, bytes)  # A subclass has to be made with its contents.
+
+
+def of_kinds(objects: list[Any], test: Callable[[type], object]) -> list[Any]:
+    """The objects whose type passes a test. There may be a great many, so the loops run in C."""
+    kinds = set(filter(test, set(map(type, objects))))
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects)))) if kinds else []
+
 
 class Members:
     """Arrays are held by their regions alone, so that each is let go as soon as it has moved."""
@@ -35,10 +43,15 @@ class Members:
         self.bases: set[int] = set()  # The addresses of the arrays outside the workspace that it has views of.
 
     @functools.cached_property
+    def _attribute_tables(self) -> list[Any]:
+        instances = of_kinds(self.objects, lambda kind: kind.__dictoffset__)
+        owners = itertools.chain(instances, (r.holder for r in self.regions if isinstance(r, ArrayRegion)))
+        return [table for table in map(own_attributes, owners) if table is not None]
+
+    @functools.cached_property
     def _containers(self) -> dict[int, Any]:
-        owners = itertools.chain(self.objects, (r.holder for r in self.regions if isinstance(r, ArrayRegion)))
-        tables = [table for table in map(own_attributes, owners) if table is not None]
-        return {identity(item): item for item in itertools.chain(self.objects, tables)}
+        items = [*self.objects, *self._attribute_tables]
+        return dict(zip(map(identity, items), items, strict=True))
 
     @functools.cached_property
     def identities(self) -> frozenset[int]:
@@ -49,17 +62,12 @@ class Members:
 
     @functools.cached_property
     def _torch_owners(self) -> list[Any]:
-        return self._instances(lambda item: modules.is_module(item) or modules.is_optimizer(item))
-
-    def _instances(self, test: Any) -> list[Any]:
-        """The objects that pass a test which looks at nothing but their type."""
-        kinds = {kind for kind, item in {type(item): item for item in self.objects}.items() if test(item)}
-        return [item for item in self.objects if type(item) in kinds]
+        return of_kinds(self.objects, lambda kind: modules.is_module_type(kind) or modules.is_optimizer_type(kind))
 
     @functools.cached_property
     def _inside_tables(self) -> set[int]:
         """What pandas' objects hold. A table is always built anew, and its lazy copies count on these not changing."""
-        level, found = self._instances(lambda item: frames.is_pandas_type(type(item))), set[int]()
+        level, found = of_kinds(self.objects, frames.is_pandas_type), set[int]()
         known = {*self._containers, *(identity(region.holder) for region in self.regions)} if level else set()
         while level:
             found.update(map(identity, level))
@@ -69,17 +77,15 @@ class Members:
 
     def plain_containers(self, rules: Rules) -> list[Any]:
         """The objects that need a table of containers to have an id, and that another value could hold too."""
-        kinds = {kind for kind in set(map(type, self.objects)) if rules[kind].nature == "part"}
-        kinds = {kind for kind in kinds if not issubclass(kind, tuple | frozenset | slice | str | int | float | bytes)}
-        private = set(map(identity, map(own_attributes, self._instances(lambda item: type(item).__dictoffset__))))
-        private.update(identity(own_attributes(r.holder)) for r in self.regions if isinstance(r, ArrayRegion))
+        parts = of_kinds(self.objects, lambda kind: rules[kind].nature == "part" and not issubclass(kind, _IMMUTABLE))
+        private = set(map(identity, self._attribute_tables))
         private.update(identity(table) for owner in self._torch_owners for table in modules.own_tables(owner))
         private |= self._inside_tables
-        return [item for item in self.objects if type(item) in kinds and identity(item) not in private]
+        return [item for item in parts if identity(item) not in private] if private else parts
 
     @functools.cached_property
     def tensors(self) -> list[Any]:
-        return self._instances(tensors.is_tensor)
+        return of_kinds(self.objects, tensors.is_tensor_type)
 
     @functools.cached_property
     def _tensors_by_storage(self) -> dict[int, list[Any]]:

@@ -12,14 +12,14 @@ import numpy as np
 from .. import _origins as origins
 from .._process import identity
 from . import code, collector, containers, nodes
-from .adapters import modules, tensors
+from .adapters import arrays, modules, tensors
 from .adapters.arrays import ArrayRegion
 from .adapters.tensors import StorageRegion
 from .buffers import Buffer, Piece, merge
 from .containers import Containers
 from .header import Header, join
 from .loading import load_shared, put_together
-from .members import Members
+from .members import Members, of_kinds
 from .reducer import SCALARS, Reducer, Rules
 from .regions import SMALL_BYTES, Region, view_bytes
 from .sole_use import drop_temporaries, other_references
@@ -37,6 +37,7 @@ class _Pickler(pickle.Pickler):
         self.reducer = Reducer()
         self.regions: list[Region] = []
         self.nodes: dict[int, tuple[int, weakref.ref[object]]] = {}
+        self.writable_files: set[str] = set()
         self.latest = 0  # The identity of the object that a failure is about.
 
     def reducer_override(self, value: Any) -> Any:
@@ -50,6 +51,8 @@ class _Pickler(pickle.Pickler):
             return reduction
         position, _ = self.nodes.setdefault(key, (len(self.nodes), weakref.ref(value)))
         make, arguments, state, items, pairs, set_state = in_full(reduction)
+        if file := arrays.file_written_through(make, arguments):
+            self.writable_files.add(file)
         if state is None and not items and not pairs:
             return NODE, (position, make, arguments)
         return NODE, (position, make, arguments), (state, items, pairs, set_state), None, None, FILL
@@ -113,10 +116,12 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
     regions, links, rules = pickler.regions, list(pickler.nodes.values()), pickler.reducer.rules
     left_out = _paths_of(pickler.reducer.left_out, value, label)
     objects, places_in_memo = _mutable_objects(pickler)
+    writable_files = tuple(sorted(pickler.writable_files))
     del pickler
     definitions = _definitions(objects, rules)
     holders = {identity(region.holder) for region in regions}
-    objects = [item for item in objects if rules[type(item)].nature != "constant" and identity(item) not in holders]
+    objects = of_kinds(objects, lambda kind: rules[kind].nature != "constant")
+    objects = [item for item in objects if identity(item) not in holders] if holders else objects
     drop_temporaries(objects)
     unheld, temporary = _made_by_pickling(regions)
     survivors = (link() for _, link in links)
@@ -144,12 +149,13 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
         small_memories=[view_bytes(piece.address, piece.nbytes, None, None).tobytes() for piece in small],
         small_nodes=[node for piece in small for p in piece.positions if (node := nodes.known_id(regions[p].holder))],
         root_node=nodes.known_id(value),
+        writable_files=writable_files,
         storages=tuple(
             (position, nodes.id_of(region.holder))
             for position, region in enumerate(regions)
             if isinstance(region, StorageRegion) and position not in temporary
         ),
-    ).with_containers([places_in_memo[key] for key in table.ids], list(table.by_id))
+    ).with_containers(list(map(places_in_memo.__getitem__, table.ids)), list(table.by_id))
     return Parts(header, stream.getvalue(), buffers, members, table, left_out, definitions)
 
 
@@ -171,8 +177,7 @@ def _shared_with_others(
     wholes = {
         p: region.whole() for p, region in enumerate(regions) if p not in temporary and not is_held(region.address)
     }
-    table.bases = {address for address, _ in wholes.values()}
-    table.shared_bases = table.bases_of_others()
+    table.set_bases({address for address, _ in wholes.values()})
     return {position: whole for position, whole in wholes.items() if whole[0] in table.shared_bases}
 
 
@@ -220,7 +225,7 @@ def _definitions(objects: list[Any], rules: Rules) -> frozenset[tuple[str, str]]
     kinds: list[Any] = [
         kind.__base__ if modules.is_parametrized(kind) else kind for kind in rules if not issubclass(kind, type)
     ]
-    functions = [item for item in objects if type(item) is FunctionType]
+    functions = of_kinds(objects, lambda kind: kind is FunctionType)
     own = (item for item in [*kinds, *functions] if not origins.is_library_module(item.__module__))
     return frozenset((item.__module__, item.__qualname__) for item in own if code.current_version(item) is not None)
 

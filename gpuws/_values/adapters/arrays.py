@@ -148,6 +148,11 @@ def _mapped_array(filename: str, mode: Any, position: int, nbytes: int, geometry
     return array
 
 
+def file_written_through(make: object, arguments: tuple[Any, ...]) -> str | None:
+    """The file that a reduction maps for writing, if it does."""
+    return arguments[0] if make is _mapped_array and arguments[1] == "r+" else None
+
+
 def reduce_cupy(array: Array, traversal: Traversal) -> Reduction:
     return _over_region(array) if array.nbytes else (_empty_cupy_array, (array.shape, array.dtype))
 

@@ -40,8 +40,12 @@ def without_overrides() -> contextlib.AbstractContextManager[object]:
     return guard
 
 
+def is_tensor_type(kind: type) -> bool:
+    return issubclass(kind, origins.library_class("torch", "Tensor"))
+
+
 def is_tensor(value: object) -> bool:
-    return issubclass(type(value), origins.library_class("torch", "Tensor"))
+    return is_tensor_type(type(value))
 
 
 def is_parameter_type(kind: type) -> bool:
