@@ -70,7 +70,7 @@ def register(by_id: dict[int, Any]) -> Containers:
 
 def find(ids: Iterable[int]) -> dict[int, Any]:
     """The live containers that have any of these ids."""
-    wanted, found = set(ids), {}
+    wanted, found = set(ids), dict[int, Any]()
     for table in _tables():
         known = table.by_id
         found.update((key, known[key]) for key in known.keys() & wanted)

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import importlib
 import io
 import pickle
@@ -11,6 +12,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleT
 from typing import Any, Literal, NamedTuple
 
 from .. import _origins as origins
+from .._library_internals import why_unstorable
 from .._process import identity
 from . import code
 from .adapters import arrays, arrow, jax_arrays, modules, tensors, tokenizers
@@ -73,6 +75,10 @@ def _reduce_stream(stream: Any, traversal: Traversal) -> Reduction:
     raise TypeError("it is an open file")
 
 
+def _refuse(problem: str, value: object, traversal: Traversal) -> Reduction:
+    raise TypeError(problem)
+
+
 def _reduce_imported(module: ModuleType, traversal: Traversal) -> Reduction:
     if sys.modules.get(module.__name__) is not module:
         raise TypeError(f"the module {module.__name__} cannot be imported")
@@ -97,6 +103,8 @@ def _rule_for(kind: type) -> Rule:
         return Rule(code.reduce_class, "constant")
     if issubclass(kind, ModuleType):
         return Rule(_reduce_imported, "constant")
+    if problem := why_unstorable(kind):
+        return Rule(functools.partial(_refuse, problem), "part")
     for module, name, reduce, nature in _ADAPTERS:
         if issubclass(kind, origins.library_class(module, name)):
             return Rule(reduce, nature if kind.__weakrefoffset__ or nature != "node" else "part")

@@ -62,7 +62,7 @@ def _clear(live: Any) -> None:
         return
     for base in (collections.OrderedDict, dict, list):
         if issubclass(type(live), base):
-            base.clear(live)  # type: ignore[arg-type]
+            base.clear(live)
     for member, _ in list(slots_of(live)):
         member.__delete__(live)
 

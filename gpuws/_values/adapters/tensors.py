@@ -36,7 +36,9 @@ def _torch() -> Any:
 
 def without_overrides() -> contextlib.AbstractContextManager[object]:
     """Keeps a subclass's `__torch_function__`, which is the user's code, from running."""
-    guard: contextlib.AbstractContextManager[object] = _torch()._C.DisableTorchFunction()
+    guard: contextlib.AbstractContextManager[object] = getattr(
+        _torch()._C, "DisableTorchFunction", contextlib.nullcontext
+    )()
     return guard
 
 
