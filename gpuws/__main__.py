@@ -1,4 +1,4 @@
-"""The command line: see, dump and free the memory that waits with the keeper."""
+"""The command line: see, dump and free the work that waits, with the keeper or on disk."""
 
 import argparse
 import json
@@ -9,19 +9,21 @@ import sys
 from typing import Any
 
 from ._api.workspace import the_runtime
-from ._checkpoints import night_notes
-from ._checkpoints.waiting import BorrowedWorkspace
+from ._checkpoints import overnight, waiting
+from ._checkpoints.on_disk import Stored, by_note
+from ._checkpoints.waiting import BorrowedWorkspace, Workspace
 from ._errors import Error, suggestion
 from ._files.loading import path_text
 from ._keeper import client
 from ._keeper.client import HeldWorkspace
 from ._keeper.protocol import Message
 from ._keeper.rendezvous import Unavailable
-from ._memory.backend import wait_until
+from ._memory.backend import Backend, wait_until
 from ._report import doctor, plain_text
 from ._store import descriptions, lending
 from ._store.ownership import find_workspace
 from ._store.settings import WorkspaceSettings
+from ._transfer.transfers import Transfers
 from ._units import format_list, format_moment, format_size, printable
 
 _KERNEL_PATIENCE_SECONDS = 3.0
@@ -44,10 +46,31 @@ def _array_facts(blocks: dict[str, Message], record: Message) -> dict[str, Any]:
         "dtype": outline.dtype,
         "parked": parked,
         "cards": cards,
+        "directory": None,
     }
 
 
-def _workspace_facts(workspace: HeldWorkspace) -> dict[str, Any]:
+def _stored_facts(settings: WorkspaceSettings, stored: Stored) -> dict[str, Any]:
+    entry = stored.entry
+    # Its outline is what the keeper would be told, so that the row is the same as when it was in memory.
+    outline = json.loads(descriptions.with_attachment(entry, descriptions.Attachment("", b"")).text)
+    return {
+        "name": entry.title,
+        "nbytes": entry.nbytes(),
+        "kept": entry.kept,
+        "rescued": entry.rescued,
+        "waiting": True,
+        "expires": stored.note.expiry(settings),
+        "shape": outline["shape"],
+        "dtype": outline["dtype"],
+        "parked": False,
+        "cards": [],
+        "directory": stored.note.directory,
+    }
+
+
+def _workspace_facts(settings: WorkspaceSettings, whole: Workspace) -> dict[str, Any]:
+    workspace, on_disk = whole.held, [_stored_facts(settings, stored) for stored in whole.on_disk]
     blocks = workspace.memory_blocks()
     loans = [{"name": loan.name, "by": loan.reader} for loan in map(lending.loan_from, workspace.loans)]
     return {
@@ -55,7 +78,9 @@ def _workspace_facts(workspace: HeldWorkspace) -> dict[str, Any]:
         "pid": workspace.pid,
         "device_bytes": sum(block["size"] for block in blocks.values() if not block["parked"]),
         "parked_bytes": sum(block["size"] for block in blocks.values() if block["parked"]),
-        "arrays": [_array_facts(blocks, record) for record in workspace.arrays],
+        "disk_bytes": sum(facts["nbytes"] for facts in on_disk),
+        "arrays": [*(_array_facts(blocks, record) for record in workspace.arrays), *on_disk],
+        **({"unwritten": workspace.unwritten} if workspace.unwritten else {}),
         **({"attached": loans} if loans else {}),
     }
 
@@ -69,54 +94,62 @@ def _shape_text(shape: list[int] | None, dtype: str) -> str:
     return "?" if shape is None else str(tuple(shape)) if _ARRAY_DTYPE.fullmatch(dtype) else ""
 
 
-def _row(array: dict[str, Any]) -> tuple[str, ...]:
-    notes = ["waiting" if array["waiting"] else "in use"]
+def _row(array: dict[str, Any], is_unwritten: bool) -> tuple[str, ...]:
+    notes = ["waiting on disk" if array["directory"] else "waiting" if array["waiting"] else "in use"]
     notes += [word for word in ("kept", "rescued", "parked") if array[word]]
-    notes += [f"until {format_moment(array['expires'])}"] if array["expires"] else []
+    notes += [f"until {format_moment(array['expires'])}"] if array["expires"] and not is_unwritten else []
     shape = _shape_text(array["shape"], array["dtype"])
     return "", array["name"], shape, array["dtype"] or "?", format_size(array["nbytes"]), ", ".join(notes)
 
 
 def _ls(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
-    workspaces = [_workspace_facts(workspace) for workspace in _survey(settings)]
-    notes = night_notes.notes(settings)
+    workspaces = [_workspace_facts(settings, workspace) for workspace in waiting.survey(settings)]
     if arguments.json:
-        dumps = [{key: value for key, value in note._asdict().items() if key != "paths"} for note in notes]
-        print(json.dumps({"workspaces": workspaces, **({"dumps": dumps} if dumps else {})}, indent=2))
+        print(json.dumps({"workspaces": workspaces}, indent=2))
         return
     if not workspaces:
         print("No workspace holds anything.")
     for facts in workspaces:
+        folders = {os.path.dirname(array["directory"]): None for array in facts["arrays"] if array["directory"]}
+        on_disk = f", and {format_size(facts['disk_bytes'])} in {format_list(list(folders))}" if folders else ""
         user = "no process has it open" if facts["pid"] is None else f"open in process {facts['pid']}"
-        print(f"{printable(facts['name'])}: {format_size(facts['device_bytes'])}, {user}")
-        print(plain_text.aligned([_row(array) for array in facts["arrays"]], right=4))
+        user = f", {user}" if any(not array["directory"] for array in facts["arrays"]) or not folders else ""
+        print(printable(f"{facts['name']}: {format_size(facts['device_bytes'])}{on_disk}{user}"))
+        rows = [_row(array, "unwritten" in facts and not array["directory"]) for array in facts["arrays"]]
+        print(plain_text.aligned(rows, right=4))
         for loan in facts.get("attached", ()):
             print(printable(f"  {loan['name']} is attached by {loan['by']}"))
-    for note in notes:
-        print("\n".join(printable(f"{note.workspace}: {line}") for line in note.text().splitlines()))
+        if reason := facts.get("unwritten"):
+            print("  What could not be written to disk stays in memory, and is tried again. The last try said:")
+            print(printable(f"  {reason}"))
 
 
-def _chosen(workspaces: list[HeldWorkspace], arguments: argparse.Namespace) -> dict[str, list[str]]:
-    """The waiting arrays that the arguments name, for each workspace."""
+def _chosen(workspaces: list[Workspace], arguments: argparse.Namespace) -> list[tuple[Workspace, list[str]]]:
+    """The waiting entries that the arguments name, for each workspace."""
+
+    def waiting_in(workspace: Workspace) -> list[str]:
+        in_memory = (_name_of(array) for array in workspace.held.arrays if array["waiting"])
+        return [*in_memory, *(stored.entry.title for stored in workspace.on_disk)]
+
     if arguments.all == bool(arguments.workspace):
         raise Error("Say what to free: gpuws free WORKSPACE [NAME ...], or gpuws free --all.")
-    waiting = {w.name: [_name_of(array) for array in w.arrays if array["waiting"]] for w in workspaces}
     if arguments.all:
-        return {name: arrays for name, arrays in waiting.items() if arrays}
-    workspace = find_workspace(workspaces, arguments.workspace)
-    present = list(map(_name_of, workspace.arrays))
+        return [(workspace, names) for workspace in workspaces if (names := waiting_in(workspace))]
+    workspace = waiting.find(workspaces, arguments.workspace)
+    held, free = workspace.held, dict.fromkeys(waiting_in(workspace))
+    present = dict.fromkeys(map(_name_of, held.arrays)) | free
     for name in arguments.names:
         if name not in present:
-            raise Error(f"{workspace.name} has nothing called {name}.{suggestion(name, present)} gpuws ls lists them.")
-    in_use = [name for name in arguments.names or present if name not in waiting[workspace.name]]
-    if in_use and (arguments.names or not waiting[workspace.name]):
-        raise Error(f"Process {workspace.pid} is using {format_list(in_use)}. Use %gpu free there.")
-    return {workspace.name: arguments.names or waiting[workspace.name]}
+            raise Error(f"{held.name} has nothing called {name}.{suggestion(name, present)} gpuws ls lists them.")
+    in_use = [name for name in arguments.names or present if name not in free]
+    if in_use and (arguments.names or not free):
+        raise Error(f"Process {held.pid} is using {format_list(in_use)}. Use %gpu free there.")
+    return [(workspace, arguments.names or list(free))]
 
 
 def _free(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
-    chosen = _chosen(_survey(settings), arguments)
-    wanted = {(workspace, name) for workspace, names in chosen.items() for name in names}
+    chosen = _chosen(waiting.survey(settings), arguments)
+    wanted = {(workspace.held.name, name) for workspace, names in chosen for name in names}
 
     def records() -> dict[str, list[Message]]:
         return {w.name: [a for a in w.arrays if (w.name, _name_of(a)) in wanted] for w in _survey(settings)}
@@ -124,39 +157,41 @@ def _free(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
     def left() -> list[str]:
         return [_name_of(record) for found in records().values() for record in found]
 
-    for workspace, found in records().items():
+    on_disk = (stored for w, _ in chosen for stored in w.on_disk if (w.held.name, stored.entry.title) in wanted)
+    for note, group in by_note(on_disk).items():
+        try:
+            note.strike_off({stored.title for stored in group})
+        except OSError as error:
+            raise Error(f"Cannot delete from {note.directory}: {error.strerror}. Check its permissions.") from None
+    for name, found in records().items():
         if keys := [record["name"] for record in found]:
-            client.ask_once(settings.runtime_dir, {"op": "free", "workspace": workspace, "names": keys})
+            client.ask_once(settings.runtime_dir, {"op": "free", "workspace": name, "names": keys})
     if not wait_until(lambda: not left(), _KERNEL_PATIENCE_SECONDS):
         raise Error(f"The kernel that has {format_list(left())} open has not let go yet. Try %gpu free there.")
-    for workspace, names in chosen.items():
-        print(printable(f"Freed {format_list(names)} in {workspace}."))
+    for workspace, names in chosen:
+        print(printable(f"Freed {format_list(names)} in {workspace.held.name}."))
     if not chosen:
         print("Nothing is waiting.")
 
 
-def _dump_waiting(settings: WorkspaceSettings, arguments: argparse.Namespace) -> tuple[list[str], list[str]]:
-    """Return what was dumped, and what is from a later release and could not be."""
-    workspace = BorrowedWorkspace(settings.runtime_dir, arguments.workspace)
+def _start_backend(workspace: BorrowedWorkspace) -> tuple[Backend, Transfers]:
     os.environ["GPUWS_BACKEND"] = workspace.choose_backend()
     runtime = the_runtime()
-    saved = workspace.dump(path_text(arguments.to), runtime.backend(), runtime.transfers, arguments.overnight)
-    return saved, workspace.waiting.unreadable
+    return runtime.backend(), runtime.transfers
 
 
 def _dump(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
-    later = "it was left by a later gpuws"
-    if arguments.overnight:  # The keeper reads this, and takes any other last line for the cause of a failure.
-        night_notes.notes(settings)  # Dumps whose time is up make room.
-        saved, unreadable = _dump_waiting(settings, arguments)
-        print(json.dumps({"saved": saved, "lost": unreadable, "reason": later if unreadable else None}))
-        return
-    saved, unreadable = _dump_waiting(settings, arguments)
+    if arguments.overnight:
+        borrowed = BorrowedWorkspace(settings.runtime_dir, find_workspace(_survey(settings), arguments.workspace))
+        overnight.run(settings, borrowed, arguments.to, lambda: _start_backend(borrowed))
+    workspace = waiting.find(waiting.survey(settings), arguments.workspace)
+    borrowed = BorrowedWorkspace(settings.runtime_dir, workspace.held)
+    saved = borrowed.dump(path_text(arguments.to), workspace.on_disk, *_start_backend(borrowed))
     if not saved:
         raise Error(f"Nothing is waiting in {arguments.workspace}. If its kernel is running, use %gpu dump there.")
     print(printable(f"Dumped {format_list(saved, 10)} to {arguments.to}."))
-    if unreadable:
-        raise Error(f"{format_list(unreadable)} was not dumped, as {later}. Upgrade gpuws.")
+    if unreadable := borrowed.waiting.unreadable:
+        raise Error(f"{format_list(unreadable)} was not dumped, as it was left by a later gpuws. Upgrade gpuws.")
 
 
 def _doctor(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:

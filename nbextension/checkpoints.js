@@ -7,7 +7,7 @@ import { Question } from "./question.js";
 /** @import { Store } from "./store.js" */
 /** @import { Action, Checkpoint } from "./types" */
 
-const PLACES = { device: "device", parked: "parked", host: "host RAM" };
+const PLACES = { device: "device", parked: "parked", host: "host RAM", disk: "on disk" };
 
 export class Checkpoints {
   #store;

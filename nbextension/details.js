@@ -39,6 +39,7 @@ function actionsOf(row) {
   if (row.outOfDate) looks.push("refresh");
   if (row.attachedFrom) return [...looks, "free"];
   if (row.location === "waiting" || row.lacksVariable) looks.push("restore");
+  if (row.onDisk) return [...looks, "free"];
   if (row.onCluster) return [...looks, row.kept ? "unkeep" : "keep", "free"];
   return [...looks, row.kept ? "unkeep" : "keep", row.parked ? "unpark" : "park", "free"];
 }
@@ -53,6 +54,7 @@ function story(row) {
     format.isHeld(row) && "Its name is gone, but its memory is still held.",
     row.location === "pending" && "It goes back when earlier device work ends.",
     row.location === "waiting" && `It is waiting from before a restart${row.expires ? `, until ${row.expires}` : ""}.`,
+    row.onDisk && "It is on disk, and takes no memory until its declaration or Restore brings it back.",
     row.outOfDate && `It is out of date: ${row.outOfDate}.`,
     row.torn && "It may be torn: the kernel died in a cell that used it, and what that cell added is lost.",
     row.unrecorded && `A restart would lose its latest changes, as ${row.unrecorded}.`,

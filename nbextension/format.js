@@ -86,6 +86,7 @@ export function notes(row) {
     ["plain", row.chunks],
     ["plain", row.location === "pending" && "awaits device work"],
     ["plain", row.location === "waiting" && row.parked && "parked"],
+    ["plain", row.onDisk && "on disk"],
     ["plain", !row.parent && row.expires && `until ${row.expires}`],
     ["plain", row.countedIn && `counted in ${row.countedIn}`],
     ["plain", row.family],

@@ -244,8 +244,8 @@ export class Table {
     element.style.setProperty("--gw-index", String(index));
     const requests = this.#store.requestsFor(row.id).filter(({ action, queued }) => queued && action !== "holders");
     const queued = requests.map(({ action }) => action);
-    const manyDevices = (this.#store.summary?.devices.length ?? 0) > 1;
-    redraw(element, [row, this.#largest, queued, manyDevices], () => cells(row, this.#largest, queued, manyDevices));
+    const location = locationText(row, this.#store.summary);
+    redraw(element, [row, this.#largest, queued, location], () => cells(row, this.#largest, queued, location));
     return element;
   }
 
@@ -331,15 +331,23 @@ export class Table {
 
 /**
  * @param {Row} row
+ * @param {{ backend: string, devices: unknown[] } | null | undefined} summary
+ */
+function locationText(row, summary) {
+  if (summary?.backend === "host" && ["device", "host"].includes(row.location)) return "RAM";
+  return row.location === "device" && (summary?.devices.length ?? 0) > 1 ? `device ${row.device ?? 0}` : row.location;
+}
+
+/**
+ * @param {Row} row
  * @param {number} largest
  * @param {string[]} queued
- * @param {boolean} manyDevices
+ * @param {string} location
  */
-function cells(row, largest, queued, manyDevices) {
+function cells(row, largest, queued, location) {
   const bar = html("span");
   bar.style.width = `${(100 * row.size) / largest}%`;
   const notes = [...queued.map((action) => ["queued", `${action} queued`]), ...format.notes(row)];
-  const location = row.location === "device" && manyDevices ? `device ${row.device ?? 0}` : row.location;
   /** @type {(key: string, title: string | undefined, ...children: (Node | string)[]) => HTMLElement} */
   const cell = (key, title, ...children) => html("div", { role: "gridcell", class: `gw-${key}`, title }, ...children);
   return [

@@ -64,6 +64,7 @@ export interface Row {
   outOfDate?: string;
   dropped?: boolean;
   parked?: boolean;
+  onDisk?: boolean;
   device?: number;
   holders?: string[];
   moreHolders?: number;
@@ -121,7 +122,7 @@ export interface Checkpoint {
   size: number;
   /** By the kernel's clock, in seconds. */
   taken: number;
-  location: "device" | "parked" | "host";
+  location: "device" | "parked" | "host" | "disk";
   nonFinite: string;
 }
 

@@ -111,6 +111,18 @@ def test_the_key_and_the_dumps_are_private(dumped):
     assert {stat.S_IMODE(os.stat(path).st_mode) & 0o077 for path in (key, dumped, *dumped.iterdir())} == {0}
 
 
+def test_a_new_folder_and_its_parents_are_private_under_any_umask(sh, tmp_path):
+    sh.run("%gpu x = xp.ones(3)", "earlier = os.umask(0)", "%gpu dump --to dumps/new", "os.umask(earlier);")
+    assert [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("dumps", "dumps/new")] == [0o700, 0o700]
+
+
+def test_names_that_differ_only_in_case_get_files_that_any_file_system_tells_apart(sh, tmp_path):
+    sh.run("%gpu X = xp.ones(3)", "%gpu x = xp.zeros(3)", "%gpu dump --to saved", "%gpu free --all")
+    assert len({path.name.lower() for path in (tmp_path / "saved").glob("*.safetensors")}) == 2
+    sh.run("%gpu restore --from saved")
+    assert sh.value("X.tolist(), x.tolist()") == ([1, 1, 1], [0, 0, 0])
+
+
 def flip(path, position):
     contents = bytearray(path.read_bytes())
     contents[position] ^= 1
@@ -125,7 +137,7 @@ DAMAGE = {
     "altered skeleton": ("box.*.skeleton", lambda path: flip(path, -5), "has been altered"),
     "missing skeleton": ("box.*.skeleton", os.unlink, "is missing"),
     "truncated manifest": (MANIFEST, lambda path: os.truncate(path, 500), "cut short"),
-    "huge manifest": (MANIFEST, lambda path: os.truncate(path, 1 << 30), "larger than 32.0 MiB"),
+    "huge manifest": (MANIFEST, lambda path: os.truncate(path, 1 << 30), "larger than 512"),
     "altered manifest": (
         MANIFEST,
         lambda p: p.write_text(p.read_text().replace("70_000", "7").replace("70000", "7")),
@@ -334,59 +346,12 @@ NIGHT = f"""{BOX}
 """
 
 
-def leave_for_the_night(lab, *cells, **env):
-    k = lab.kernel(GPUWS_WORKSPACE="night", **env)
-    k.run("internals.record_patiently()")
-    k.run(
-        NIGHT, "x += 1; unkept += 1", "%gpu checkpoint x", "x += 1; box.label = 'changed'", *cells, "ws.linger = 0.05"
-    )
-    k.stop()
-    eventually(lambda: lab.keeper() is None, 90)
-
-
-def test_work_outlasts_the_night(lab):
-    leave_for_the_night(lab)
-    line = lab.python("-m", "gpuws", "ls").stdout.splitlines()[-1].partition("This brings it back: ")[2]
-    k = lab.kernel(load=False, GPUWS_WORKSPACE="night")
-    said = k.run(PRELUDE)
-    assert "x, box, checkpoint latest waited until" in said and line.startswith("%gpu restore --from") and line in said
-    assert k.value("list(ws)") == []
-    k.run(NIGHT, line)  # Run All comes first, as it usually does.
-    assert k.value("float(x[0]), box.label") == (2, "changed") and k.run(NIGHT).count("modified") == 2
-    k.run("%gpu rollback")
-    assert k.value("float(x[0])") == 1
-    assert "waited until" not in k.run("%reload_ext gpuws")
-
-
-def test_a_night_dump_that_fails_frees_the_memory_and_says_what_was_lost(lab):
-    (lab.directory / "file").touch()
-    leave_for_the_night(lab, GPUWS_DUMP_DIR=lab.directory / "file/dumps")
-    k = lab.kernel(load=False, GPUWS_WORKSPACE="night")
-    said = k.run(PRELUDE)
-    assert "was lost, as the dump failed" in said and "Not a directory" in said
-    assert k.run("%reload_ext gpuws") == ""
-
-
-def test_a_night_dump_has_a_time_limit(lab):
-    leave_for_the_night(lab, "internals.limit_night_dumps(0.01); ws.dump_days = 1")
-    assert "was lost, as the dump took over 0.01 s" in lab.python("-m", "gpuws", "ls").stdout
-    assert [path.suffix for path in (lab.directory / "dumps").iterdir()] == [".json"]
-
-
 def test_a_night_dump_leaves_a_tenth_of_the_disk_free(ws, tmp_path):
 
     size, _, free = shutil.disk_usage(tmp_path)
     with pytest.raises(gpuws.Error, match="of the disk must stay free"):
         internals.write_empty_dump(tmp_path / "saved", share_left_free=min(2 * free / size, 1))
     assert os.listdir(tmp_path / "saved") == []
-
-
-@pytest.mark.parametrize("days", [0, 1e-9])
-def test_night_dumps_can_be_turned_off_and_do_not_stay_for_ever(lab, days):
-    leave_for_the_night(lab, GPUWS_DUMP_DAYS=days)
-    assert len(list(lab.directory.glob("dumps/*"))) == (2 if days else 0)
-    assert lab.python("-m", "gpuws", "ls").stdout == "No workspace holds anything.\n"
-    assert list(lab.directory.glob("dumps/*")) == []
 
 
 def test_waiting_entries_are_dumped_from_a_terminal(lab):

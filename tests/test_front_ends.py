@@ -21,7 +21,7 @@ from gpuws._notebook import jupyter_server
 from gpuws._store import notebook_file, ownership
 from gpuws._store.notebook_file import NotebookFile
 
-WORK = "%gpu --keep work = [0]\nwork += 7"
+WORK = "%gpu --keep work = gpuws.xp.zeros(1, int)\nwork += 7"
 WAITING = "work: 8 B waiting"
 OFFERED = "work: 8 B is waiting in another workspace"
 
@@ -186,7 +186,7 @@ def test_the_first_releases_work_is_found_and_then_followed_through_its_own_keep
     assert kernel.value("work.tolist()") == [14] and lab.keeper() == keeper
 
 
-def test_a_night_dump_is_told_to_its_notebook_under_any_name(lab, tmp_path):
+def test_work_on_disk_is_found_by_its_notebook_under_any_name(lab, tmp_path):
     path = write_notebook(tmp_path / "a.ipynb")
     kernel = loaded(lab.kernel(load=False, JPY_SESSION_NAME=path, GPUWS_LINGER=0.05, GPUWS_DUMP_DAYS=1))
     kernel.run(WORK)
@@ -195,7 +195,9 @@ def test_a_night_dump_is_told_to_its_notebook_under_any_name(lab, tmp_path):
     eventually(lambda: not is_running(keeper), 60)
     renamed = path.rename(tmp_path / "b.ipynb")
     assert "may or may not be" in lab.kernel(load=False, JPY_SESSION_NAME=write_notebook(path)).run(LOAD)
-    assert lab.kernel(load=False, JPY_SESSION_NAME=renamed).run(LOAD).startswith("gpuws: work waited until")
+    kernel = lab.kernel(load=False, JPY_SESSION_NAME=renamed)
+    assert "waiting on disk" in kernel.run(LOAD) and "reattached (modified" in kernel.run(WORK)
+    assert kernel.value("work.tolist()") == [14]
 
 
 def run_in_batch(lab, runner, path, **env):
@@ -214,11 +216,14 @@ def run_in_batch(lab, runner, path, **env):
 
 
 @pytest.mark.slow
-def test_nbconvert_says_what_it_inherits_and_can_start_clean(lab, tmp_path):
+def test_nbconvert_starts_clean_and_leaves_the_notebooks_work_alone_unless_it_is_named(lab, tmp_path):
     path = write_notebook(tmp_path / "a.ipynb", LOAD, WORK, "print('total', int(work[0]))")
-    runs = [run_in_batch(lab, "nbconvert", path, **env) for env in ({}, {}, {"GPUWS_LINGER": 0})]
-    assert [run.split()[-1] for run in runs] == ["7", "14", "7"]
-    assert WAITING in runs[1] and "reattached (modified" in runs[1] and held(lab) == {str(path): ["work"]}
+    kernel = loaded(lab.kernel(load=False, JPY_SESSION_NAME=path))
+    kernel.run(WORK)
+    kernel.stop(now=False)
+    runs = [run_in_batch(lab, "nbconvert", path, **env) for env in ({}, {}, {"GPUWS_WORKSPACE": path})]
+    assert [run.split()[-1] for run in runs] == ["7", "7", "14"]
+    assert runs[0] == runs[1] and WAITING not in runs[0] and held(lab) == {str(path): ["work"]}
 
 
 @pytest.mark.parametrize("runner", ["nbclient", "papermill"])

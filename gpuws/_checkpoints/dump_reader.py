@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from .._errors import Error
 from .._files import safetensors_file
@@ -13,7 +15,7 @@ from .._files.stored import DataFile, StoredArray
 from .._inputs.signature import Signature, carried_over
 from .._keeper.protocol import Message
 from .._memory import dtypes
-from .._memory.backend import Block, bytes_layout
+from .._memory.backend import DISK_CARD, Block, bytes_layout
 from .._memory.heap import Span
 from .._progress import Progress
 from .._store import descriptions
@@ -22,7 +24,7 @@ from .._transfer.mover import Mover, Pair
 from .._transfer.ring import Bytes, Piece
 from .._units import MiB, format_list
 from . import manifest
-from .dump_writer import machine_name
+from .dump_writer import Copied, machine_name
 from .saved import bytes_of, gpu_of
 
 _PIECE_BYTES = 16 * MiB
@@ -40,6 +42,13 @@ class _CheckedBytes(StoredArray):
     def _read(self, start: int, staged: Bytes) -> None:
         super()._read(start, staged)
         self._sums.append(manifest.digest_of_chunks(start, staged.data))
+
+    def write_to(self, write: Callable[[memoryview], object]) -> None:
+        staging = np.empty(min(self.nbytes, _PIECE_BYTES), np.uint8)
+        for start in range(0, self.nbytes, _PIECE_BYTES):
+            self._read(start, piece := staging[: self.nbytes - start])
+            write(piece.data)
+        self.verify()
 
     def read_into(self, memory: Bytes, progress: Progress) -> None:
         for start in range(0, self.nbytes, _PIECE_BYTES):
@@ -91,21 +100,38 @@ def _check_entry(entry: Entry) -> None:
     _require(entry.object or keys == [None] or is_dict, "a key")
 
 
+def _change_signatures(entry: Entry, change: Callable[[Signature], Signature]) -> None:
+    entry.origin = entry.origin._replace(signature=entry.origin.signature and change(entry.origin.signature))
+    if entry.object:
+        lineage = entry.object.lineage
+        entry.object.lineage = lineage._replace(wrappings=tuple(map(change, lineage.wrappings)))
+
+
+def _distrust(entry: Entry) -> None:
+    entry.origin = entry.origin._replace(source=None)  # %gpu refresh would run the text of a declaration that has one.
+    _change_signatures(entry, lambda signature: signature._replace(draws=None, defaults=None))
+
+
+def with_saved(entries: Iterable[Entry]) -> list[Entry]:
+    """These, with what each checkpoint holds in its place."""
+    return [each for entry in entries for each in (entry.checkpoint.entries if entry.checkpoint else [entry])]
+
+
 class Dump:
     """The spans of its entries stand for its buffers, and have no memory."""
 
-    def __init__(self, directory: str, backend_name: str, trust: bool) -> None:
+    def __init__(self, directory: str, trust: bool) -> None:
         found = manifest.read(directory)
         self.directory = directory
         self.is_trusted = trust or found.is_own
         self._skeletons: dict[Entry, str] = {}
         with manifest.checking(directory):
             contents = self._contents = found.contents
-            self._is_other_backend = contents["backend"] != backend_name
+            self.backend_name = str(contents["backend"])
             self.is_from_other_machine = contents["machine"] != machine_name()
             self._buffers = {str(number): facts for number, facts in enumerate(contents["buffers"])}
             _require(all(type(facts["nbytes"]) is int for facts in self._buffers.values()), "a size")
-            blocks = {id_: Block(facts["nbytes"], "", id=id_) for id_, facts in self._buffers.items()}
+            blocks = {id_: Block(facts["nbytes"], DISK_CARD, id=id_) for id_, facts in self._buffers.items()}
             self._spans = descriptions.SpanTable(blocks)
             self.entries = self._entries(contents["entries"])
             self.unmodified = {facts["name"] for facts in contents["entries"] if facts["unmodified"]}
@@ -116,27 +142,22 @@ class Dump:
         arrays = [member.span for entry in entries if not entry.object for member in entry.members]
         for entry, facts in zip(entries, listed, strict=True):
             _check_entry(entry)
-            self._carry_over(entry)
+            if not self.is_trusted:
+                _distrust(entry)
             if entry.object:
                 self._skeletons[entry] = facts["skeleton"]
         _require(_are_distinct([entry.name for entry in entries]) and _are_distinct(arrays), "the list of entries")
         return entries
 
-    def _carry_over(self, entry: Entry) -> None:
-        def carried(signature: Signature) -> Signature:
-            signature = signature if self.is_trusted else signature._replace(draws=None, defaults=None)
-            return carried_over(signature, self._is_other_backend, self.is_from_other_machine)
-
-        origin = entry.origin
-        # %gpu refresh would run the text of a declaration that has a source.
-        source = origin.source if self.is_trusted else None
-        entry.origin = origin._replace(signature=origin.signature and carried(origin.signature), source=source)
-        for member in entry.members if self._is_other_backend else ():
-            member.checksum = None
-        if entry.object:
-            lineage = entry.object.lineage
-            pristine = None if self._is_other_backend else lineage.pristine
-            entry.object.lineage = lineage._replace(pristine=pristine, wrappings=tuple(map(carried, lineage.wrappings)))
+    def carry_over(self, entries: list[Entry], backend_name: str, is_other_machine: bool = False) -> None:
+        """Make what is known of these entries fit to be compared here. Each backend has its own checksums."""
+        is_other_backend = self.backend_name != backend_name
+        for entry in with_saved(entries):
+            _change_signatures(entry, lambda signature: carried_over(signature, is_other_backend, is_other_machine))
+            for member in entry.members if is_other_backend else ():
+                member.checksum = None
+            if entry.object and is_other_backend:
+                entry.object.lineage = entry.object.lineage._replace(pristine=None)
 
     def _checkpoint(self, facts: Message) -> Checkpoint:
         checkpoint = descriptions.checkpoint_from(facts, facts["label"], self._entries(facts["entries"]))
@@ -146,6 +167,16 @@ class Dump:
 
     def is_on_gpu(self, span: Span) -> bool:
         return bool(self._buffers[span.block.id].get("on_gpu"))
+
+    def card_of(self, span: Span) -> object:
+        """Where the buffer was, if the dump says."""
+        return self._buffers[span.block.id].get("card")
+
+    def copies_of(self, entries: list[Entry]) -> dict[Span, Copied]:
+        """What a writer needs to put these entries into another dump, without their ever being in memory."""
+        self.read_skeletons(entries := with_saved(entries))
+        buffers = self.open_buffers(entries).items()
+        return {span: Copied(stored.write_to, self.is_on_gpu(span)) for span, stored in buffers}
 
     def _path(self, name: Any) -> tuple[str, Message]:
         facts = self._contents["files"].get(name, {})
@@ -162,14 +193,24 @@ class Dump:
                 "trust=True. Plain arrays can be restored by name without that."
             )
         for entry in objects:
-            assert entry.object is not None
-            with manifest.checking(self.directory):
-                path, facts = self._path(self._skeletons[entry])
-            with contextlib.closing(DataFile(path)) as file:
-                skeleton = file.read(0, file.size)
-            if hashlib.sha256(skeleton).hexdigest() != facts.get("sha256"):
-                raise manifest.damage(path, "this file has been altered")
-            entry.object.recording = entry.object.recording._replace(skeleton=skeleton)
+            self._read_skeleton(entry)
+
+    def learn_what_is_shared(self, entries: list[Entry]) -> None:
+        """Only their skeletons show which objects share parts. One that is damaged matters only if it is wanted."""
+        for entry in entries:
+            with contextlib.suppress(Error):
+                self._read_skeleton(entry)
+
+    def _read_skeleton(self, entry: Entry) -> None:
+        if entry.object is None or entry.checkpoint or entry.object.recording.skeleton:
+            return
+        with manifest.checking(self.directory):
+            path, facts = self._path(self._skeletons[entry])
+        with contextlib.closing(DataFile(path)) as file:
+            skeleton = file.read(0, file.size)
+        if hashlib.sha256(skeleton).hexdigest() != facts.get("sha256"):
+            raise manifest.damage(path, "this file has been altered")
+        entry.object.recording = entry.object.recording._replace(skeleton=skeleton)
 
     def open_buffers(self, entries: list[Entry]) -> dict[Span, _CheckedBytes]:
         """Checks all that can be checked without reading the data, so that no memory is taken for a bad dump."""

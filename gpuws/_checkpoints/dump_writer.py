@@ -9,8 +9,8 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import IO
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,13 @@ from .saved import bytes_of, gpu_of, saved_copy
 _PRIVATE = 0o600
 
 
+class Copied(NamedTuple):
+    """A buffer that comes from another dump."""
+
+    write_to: Callable[[Callable[[memoryview], object]], None]
+    on_gpu: bool
+
+
 def machine_name() -> str:
     return platform.node()
 
@@ -51,9 +58,17 @@ def _as_tensor(entry: Entry, member: Member) -> tuple[str, Layout]:
     return name.encode(errors="replace").decode(), layout
 
 
-def _unused(name: str, taken: Container[str]) -> str:
+def _make_private_folder(directory: str) -> None:
+    """`os.makedirs` would leave the mode of any parents that it makes to the umask."""
+    parent = os.path.dirname(directory := os.path.abspath(directory))
+    if not os.path.exists(parent):
+        _make_private_folder(parent)
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+
+
+def _unused(name: str, taken: Container[str], fold: Callable[[str], str] = str) -> str:
     names = itertools.chain([name], (f"{name}~{number}" for number in itertools.count(2)))
-    return next(each for each in names if each not in taken and each != safetensors_file.METADATA)
+    return next(each for each in names if fold(each) not in taken and each != safetensors_file.METADATA)
 
 
 @contextlib.contextmanager
@@ -83,9 +98,16 @@ def remove_files(directory: str, keep: Container[str] = ()) -> None:
 
 
 class DumpWriter:
-    """`fetch(source, out)` copies a device array to the host."""
+    """`fetch(source, out)` copies a device array to the host. `copied` has the spans that are on disk."""
 
-    def __init__(self, directory: str, backend_name: str, fetch: Callable[[Array, HostArray], object]) -> None:
+    def __init__(
+        self,
+        directory: str,
+        backend_name: str,
+        fetch: Callable[[Array, HostArray], object],
+        copied: Mapping[Span, Copied] | None = None,
+    ) -> None:
+        self._copied = copied or {}
         self._directory = directory
         self._backend_name = backend_name
         self._fetch = fetch
@@ -108,7 +130,7 @@ class DumpWriter:
         everything = [*entries, *(entry for checkpoint in checkpoints for entry in checkpoint.entries)]
         self._total = sum(span.nbytes for span in spans_of(everything))
         try:
-            os.makedirs(self._directory, mode=0o700, exist_ok=True)
+            _make_private_folder(self._directory)
             with _locked(self._directory) as directory, self._progress:
                 manifest.require_replaceable(self._directory)
                 self._require_room(share_left_free)
@@ -167,8 +189,9 @@ class DumpWriter:
         return {"label": checkpoint.label, **descriptions.checkpoint_facts(checkpoint), "entries": entries}
 
     def _entry(self, entry: Entry, title: str) -> Message:
-        stem = _unused(re.sub(r"[^\w.~-]", "_", title, flags=re.ASCII)[:100].lstrip(".") or "_", self._stems)
-        self._stems.add(stem)
+        stem = re.sub(r"[^\w.~-]", "_", title, flags=re.ASCII)[:100].lstrip(".") or "_"
+        stem = _unused(stem, self._stems, str.lower)  # The file system may ignore case.
+        self._stems.add(stem.lower())
         tensors: dict[str, tuple[Span, Layout]] = {}
         for member in entry.members:
             if member.span not in self._stand_ins:
@@ -194,7 +217,8 @@ class DumpWriter:
             sink.write(header)
             checksums = {name: self._write_span(sink, tensors[name][0]) for name in order}
         for name, (span, _) in tensors.items():
-            facts = {"nbytes": span.nbytes, "on_gpu": gpu_of(span) is not None, "checksum": checksums[name]}
+            on_gpu = self._copied[span].on_gpu if span in self._copied else gpu_of(span) is not None
+            facts = {"nbytes": span.nbytes, "on_gpu": on_gpu, "card": span.block.card, "checksum": checksums[name]}
             self._buffers.append({"file": filename, "tensor": name, **facts})
 
     def _write_span(self, sink: Sink, span: Span) -> str:
@@ -205,6 +229,12 @@ class DumpWriter:
             self._written += piece.nbytes
             self._progress.show(self._written, self._total)
 
-        if span.nbytes:
+        def write(piece: memoryview) -> None:
+            sink.write(piece)
+            on_written(piece)
+
+        if span in self._copied:
+            self._copied[span].write_to(write)
+        elif span.nbytes:
             write_bytes(sink, bytes_of(span), self._fetch, on_written)
         return checksum.text()

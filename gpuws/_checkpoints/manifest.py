@@ -18,7 +18,7 @@ from . import signing
 
 VERSION = 1
 MANIFEST = "gpuws-dump.json"
-LARGEST_MANIFEST = 32 * MiB
+LARGEST_MANIFEST = 512 * MiB
 CHUNK_BYTES = 256 * KiB
 
 _FORMAT = "gpuws dump"

@@ -4,6 +4,7 @@ Each exchange is a generator that yields when it has to wait. `Client.drive` run
 deadline, so an exchange with a stopped keeper is put aside and taken up again where it stood.
 """
 
+import contextlib
 import select
 import socket
 import sys
@@ -43,6 +44,7 @@ class HeldWorkspace:
     arrays: list[Message] = field(default_factory=list)
     label: Message | None = None
     loans: list[Message] = field(default_factory=list)
+    unwritten: str | None = None  # Why its work is still in memory, although its wait has run out.
 
     def add(self, item: Message) -> None:
         if "block" in item:
@@ -204,6 +206,14 @@ def ask_once(runtime_dir: str, request: Message, feature: str | None = None) -> 
         client.close()
 
 
+def has_feature(runtime_dir: str, feature: str) -> bool:
+    """Whether the running keeper is from a release that has this."""
+    client = Client()
+    with contextlib.closing(client):
+        client.drive(client.connect(runtime_dir, start=False), PATIENCE_SECONDS)
+        return feature in client.features
+
+
 def survey(runtime_dir: str) -> tuple[int | None, list[HeldWorkspace]]:
     """The keeper's process id, and everything that it holds."""
     if sys.platform != "linux":
@@ -216,7 +226,8 @@ def listed_workspaces(reply: Reply) -> list[HeldWorkspace]:
     workspaces: list[HeldWorkspace] = []
     for item in reply.items:
         if facts := item.get("workspace"):
-            workspaces.append(HeldWorkspace(facts["name"], facts["pid"], label=facts.get("label")))
+            label, unwritten = facts.get("label"), facts.get("unwritten")
+            workspaces.append(HeldWorkspace(facts["name"], facts["pid"], label=label, unwritten=unwritten))
         else:
             workspaces[-1].add(item)
     return workspaces

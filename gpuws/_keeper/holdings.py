@@ -9,6 +9,8 @@ from .overnight import NightDump
 from .protocol import NAME_LIMIT, Message, title_of
 
 _DUMP_POLL_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 600.0
+_MOST_DOUBLINGS = 10
 
 
 class HeldBlock:
@@ -28,6 +30,8 @@ class Holding:
         self.linger = 0.0
         self.dump_plan: Message | None = None
         self.night_dump: NightDump | None = None
+        self.unwritten: str | None = None  # Why the last dump left some work in memory.
+        self._failed_dumps = 0
         self.arrays: dict[str, Message] = {}
         self.blocks: dict[str, HeldBlock] = {}
         self.loans = Loans()
@@ -78,6 +82,7 @@ class Holding:
 
     def enter(self, client: object, owner: str | None, linger: float) -> None:
         self.client, self.owner, self.linger = client, owner, linger
+        self.unwritten, self._failed_dumps = None, 0
         if self.night_dump is not None:
             self.night_dump.abandon()
             self.night_dump = None
@@ -99,14 +104,21 @@ class Holding:
 
     def is_being_dumped(self, now: float) -> bool:
         """Starts the dump when the kept entries' time is up. Until it has ended, nothing expires."""
+        # Each failure doubles both the pause and the time allowed, in case the disk is only slow.
+        patience = 2 ** min(self._failed_dumps, _MOST_DOUBLINGS)
         if self.night_dump is None:
-            due = [title_of(array) for array in self.arrays.values() if array["kept"] and array["expires"] <= now]
-            if not due or self.dump_plan is None:
+            if self.dump_plan is None or not any(a["kept"] and a["expires"] <= now for a in self.arrays.values()):
                 return False
-            self.night_dump = NightDump(self.name, self.label, self.dump_plan, due)
-        if self.night_dump.has_ended():
-            self.night_dump = self.dump_plan = None
-        return self.night_dump is not None
+            self.night_dump = NightDump(self.name, self.label, self.dump_plan, self.dump_plan["seconds"] * patience)
+        if (outcome := self.night_dump.outcome(self.arrays)) is None:
+            return True
+        self.night_dump = None
+        self.drop(outcome.done)
+        if any(array["kept"] for array in self.arrays.values()):
+            self.unwritten, self._failed_dumps = outcome.reason[:NAME_LIMIT], self._failed_dumps + 1
+            for array in self.arrays.values():
+                array["expires"] = now + min(max(self.linger, 1.0) * patience, _LONGEST_RETRY_SECONDS)
+        return False
 
     def items(self) -> Iterator[Message]:
         for block in self.blocks.values():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 VERSION = 1
-FEATURES = ("lend", "dump", "label", "exit_note", "borrow")  # What the first release's keeper could not do.
+FEATURES = ("lend", "dump", "label", "exit_note", "borrow", "retry")  # What the first release's keeper could not do.
 SOCKET_NAME = "keeper.sock"
 MESSAGE_LIMIT = 4 << 20
 NAME_LIMIT = 4096

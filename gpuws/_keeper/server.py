@@ -248,6 +248,8 @@ class Keeper:
             if not (holding.arrays or holding.loans or is_brief):
                 continue
             workspace = {"name": holding.name, "pid": _owner_pid(holding), **holding.label_field()}
+            if holding.unwritten is not None:
+                workspace["unwritten"] = holding.unwritten
             client.channel.queue({"item": {"workspace": workspace}})
             for item in holding.outline() if is_brief else holding.items():
                 client.channel.queue({"item": item})

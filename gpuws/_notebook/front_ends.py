@@ -57,7 +57,7 @@ def find_notebook(connection_file: Path, namespace: dict[str, Any]) -> NotebookF
 
 
 def is_batch_run(app: Any) -> bool:
-    """Whether nbclient started this kernel, as it does for papermill and `jupyter execute`. It never restarts one."""
+    """Whether nbclient started this kernel, as it does for nbconvert, papermill and `jupyter execute`."""
     has_no_history = app.config.get("HistoryManager", {}).get("hist_file") == ":memory:"
     if not has_no_history or not Path(app.connection_file).name.startswith("tmp"):
         return False

@@ -22,12 +22,13 @@ def join(runtime: Runtime) -> None:
     if runtime.has_joined_kernel or (app := _running_app()) is None or app.shell is None:
         return
     connection_file = Path(app.abs_connection_file)
-    notebook = front_ends.find_notebook(connection_file, app.shell.user_ns)
+    # A batch run must give the numbers of a clean run. Like a script, it has a keeper only if it is given a name.
+    is_batch_run = front_ends.is_batch_run(app)
+    notebook = None if is_batch_run else front_ends.find_notebook(connection_file, app.shell.user_ns)
     if runtime.has_joined_kernel:  # Another thread was quicker.
         return
     runtime.has_joined_kernel = True
-    # Nothing could find such a run's arrays again. Like a script, it has a keeper only if it is given a name.
-    if notebook is not None or not front_ends.is_batch_run(app):
+    if not is_batch_run:
         runtime.store.keeper.set_kernel(_kernel(str(connection_file), notebook, app.shell.user_ns))
         os.environ[NOTEBOOK_VARIABLE] = runtime.store.keeper.workspace_name or ""
     # Set by a shutdown request and by exit(). The kernel is often killed before atexit would run.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._api.runtime import Runtime
-from .._checkpoints import night_notes
+from .._checkpoints import on_disk
 from .._holders.reference_search import Root
 from .._inputs import generators
 from .._process import once
@@ -80,7 +80,12 @@ class Notebook(Frontend):
 
     def _tell_of_waiting(self) -> None:
         waiting = [entry for entry in self._store.current() if entry.is_waiting]
-        if not waiting:
+        if stored := list(filter(self._store.is_on_disk, waiting)):
+            self.say(
+                f"{format_list([entry.name for entry in stored])}: {format_size(sum(e.nbytes() for e in stored))} "
+                "waiting on disk. Run the declarations again or %gpu restore; %gpu free --all gives it up."
+            )
+        if not (waiting := [entry for entry in waiting if not self._store.is_on_disk(entry)]):
             return
         marks = [" (on a cluster)" if entry.spread else " (rescued)" if entry.rescued else "" for entry in waiting]
         names = format_list([entry.name + mark for entry, mark in zip(waiting, marks, strict=True)])
@@ -96,8 +101,7 @@ class Notebook(Frontend):
     def _tell_of_copies(self) -> None:
         if copies := [entry for entry in self._store.checkpoints() if entry.is_waiting]:
             self.say(f"{plain_text.checkpoint_text(describe_checkpoint(copies[-1]))}. %gpu rollback goes back to it.")
-        keeper = self._store.keeper
-        for line in night_notes.news_for(self._runtime.settings, keeper.workspace_name, keeper.label):
+        for line in on_disk.offers(self._runtime.settings, self._store):
             self.say(printable(line))
 
     def _before_cell(self, info: Any) -> None:

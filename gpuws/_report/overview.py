@@ -88,6 +88,8 @@ class Overview:
 
     def describe(self, entry: Entry) -> ArrayInfo:
         info = describe(entry, self._store.keeper.risk_to(entry))
+        if self._store.is_on_disk(entry):
+            info = dataclasses.replace(info, on_disk=True)
         if loans := readers.loans_of(self._store, entry):
             info = dataclasses.replace(info, readers=readers.names_of(loans))
         if entry.spread:

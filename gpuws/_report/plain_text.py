@@ -36,6 +36,8 @@ def chunks_text(info: ArrayInfo) -> str:
 
 def notes(info: ArrayInfo) -> str:
     found = ["kept"] if info.kept else []
+    if info.on_disk:
+        found.append("on disk")
     if info.attached_from:
         found.append(f"attached read-only from {info.attached_from}")
     if info.readers:
@@ -81,10 +83,13 @@ def rows(snapshot: Snapshot) -> list[tuple[str, ...]]:
     if len(arrays) > MOST_ROWS:
         arrays = sorted(arrays, key=lambda info: -info.nbytes)[:MOST_ROWS]
     shown = (each for info in arrays for each in (info, *(info.members[:MOST_ROWS] if info.chunks else ())))
-    return [
-        (f"  {a.name}" if a.worker else a.name, shape_text(a), a.dtype, format_size(a.nbytes), a.location, notes(a))
-        for a in shown
-    ]
+    return [_row(info, snapshot.backend) for info in shown]
+
+
+def _row(info: ArrayInfo, backend: str) -> tuple[str, ...]:
+    name = f"  {info.name}" if info.worker else info.name
+    location = "RAM" if backend == "host" and info.location in ("device", "host") else info.location
+    return name, shape_text(info), info.dtype, format_size(info.nbytes), location, notes(info)
 
 
 def aligned(table: Sequence[Sequence[str]], right: int | None = None) -> str:
@@ -110,8 +115,9 @@ def _count(entries: Sequence[ArrayInfo]) -> str:
     return " and ".join(plural(count, noun) for noun, count in counts if count) or "no entries"
 
 
-def checkpoint_text(info: CheckpointInfo) -> str:
-    place = {"device": "on the device", "parked": "parked", "host": "in host RAM"}[info.location]
+def checkpoint_text(info: CheckpointInfo, backend: str = "cuda") -> str:
+    on_device = "in RAM" if backend == "host" else "on the device"
+    place = {"device": on_device, "parked": "parked", "host": "in host RAM", "disk": "on disk"}[info.location]
     return printable(f"checkpoint {info.label}: {format_list(info.names)}; {format_size(info.nbytes)} {place}")
 
 
@@ -122,12 +128,17 @@ def summary(snapshot: Snapshot) -> list[str]:
     totals += f" of a capacity of {format_size(snapshot.capacity)}" if snapshot.capacity else ""
     totals += f", {format_size(snapshot.pending_bytes)} of it pending" if snapshot.pending_bytes else ""
     totals += f", {format_size(snapshot.parked_bytes)} parked" if snapshot.parked_bytes else ""
+    on_disk = sum(info.nbytes for info in snapshot.arrays if info.on_disk)
+    on_disk += sum(info.nbytes for info in snapshot.checkpoints if info.location == "disk")
+    totals += f", {format_size(on_disk)} on disk" if on_disk else ""
     totals += f", {format_size(snapshot.ram_bytes)} in host RAM" if snapshot.ram_bytes else ""
     totals += f", {format_size(snapshot.pinned_bytes)} of host memory pinned" if snapshot.pinned_bytes else ""
     totals += f", {format_size(snapshot.adopted_bytes)} adopted" if snapshot.adopted_bytes else ""
     fault = [fatal_error_notice(snapshot.fatal_error)]
     devices = [device_line(device, snapshot.backend) for device in snapshot.devices]
-    copies = [f"{checkpoint_text(c)}, {format_age(time.time() - c.taken)} old" for c in snapshot.checkpoints]
+    copies = [
+        f"{checkpoint_text(c, snapshot.backend)}, {format_age(time.time() - c.taken)} old" for c in snapshot.checkpoints
+    ]
     loans = [printable(loan_text(loan)) for loan in snapshot.loans if loan.is_left_behind or loan.checkpoint]
     return [*copies[-_MOST_PARTS:], *loans[:_MOST_PARTS], totals, *devices, *(fault if snapshot.fatal_error else [])]
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from .._holders.grouping import condensed
 from .._holders.holder import Holder
-from .._memory.backend import RAM_CARD
+from .._memory.backend import DISK_CARD, RAM_CARD
 from .._store.entry import Entry, Member
 from .._store.held_object import HeldObject
 from .readers import LoanInfo
@@ -59,6 +59,7 @@ class ArrayInfo:
     chunks: int = 0  # Of an array on a cluster. Its `members` are then the workers, each with the shape `(chunks,)`.
     missing_chunks: int | None = 0  # Those that no worker has. None while there is no Dask client to ask.
     worker: str | None = None  # The name of such a member's worker.
+    on_disk: bool = False  # It is waiting in a dump, and takes no memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +103,7 @@ class CheckpointInfo:
     names: tuple[str, ...]
     nbytes: int
     taken: float  # In Unix time.
-    location: Literal["device", "parked", "host"]  # Parked is in host RAM, or on disk for the host backend.
+    location: Literal["device", "parked", "host", "disk"]  # Parked is in host RAM, or a file for the host backend.
     made_in: int | None  # A cell's number, possibly from before a restart.
     non_finite: tuple[str, ...]  # The arrays and buffers that hold a NaN or an infinity.
 
@@ -223,13 +224,19 @@ def describe(entry: Entry, at_risk: str | None = None) -> ArrayInfo:
 def describe_checkpoint(entry: Entry) -> CheckpointInfo:
     checkpoint, blocks = entry.checkpoint, entry.blocks()
     assert checkpoint is not None
-    is_on_device = any(block.is_on_device for block in blocks)
+    location: Literal["device", "parked", "host", "disk"] = "host"
+    if not checkpoint.entries or any(block.card == DISK_CARD for block in blocks):  # Only an unreadable one is empty.
+        location = "disk"
+    elif any(block.parked for block in blocks):
+        location = "parked"
+    elif any(block.is_on_device for block in blocks):
+        location = "device"
     return CheckpointInfo(
         label=checkpoint.label,
         names=tuple(saved.name for saved in checkpoint.entries),
         nbytes=entry.nbytes(),
         taken=checkpoint.moment,
-        location="parked" if any(block.parked for block in blocks) else "device" if is_on_device else "host",
+        location=location,
         made_in=checkpoint.cell,
         non_finite=tuple(checkpoint.non_finite),
     )

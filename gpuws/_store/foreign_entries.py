@@ -12,6 +12,7 @@ from .entry import Entry
 class Found(NamedTuple):
     entries: list[Entry]  # They are in no ledger, and their blocks are not mapped.
     unreadable: list[str]  # Entries of a later release.
+    keys: dict[Entry, str]  # What the keeper calls each.
 
 
 def attachment_ids(records: Iterable[Message], blocks: Mapping[str, Message]) -> set[str]:
@@ -19,11 +20,12 @@ def attachment_ids(records: Iterable[Message], blocks: Mapping[str, Message]) ->
 
 
 def read_entries(records: Iterable[Message], blocks: Mapping[str, Message], attachments: Mapping[str, bytes]) -> Found:
-    found = Found([], [])
+    found = Found([], [], {})
     spans = descriptions.SpanTable({block_id: descriptions.block_from(facts) for block_id, facts in blocks.items()})
     for record in records:
         try:
-            found.entries.append(descriptions.from_record(record, spans, attachments))
+            found.entries.append(entry := descriptions.from_record(record, spans, attachments))
+            found.keys[entry] = record["name"]
         except descriptions.Unreadable:
             found.unreadable.append(record["name"])
     return found

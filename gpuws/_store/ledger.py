@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from .._memory.backend import Block
 from .._memory.heap import Span
-from .entry import NEXT_STATES, Entry, Member, State
+from .entry import NEXT_STATES, Entry, Member, State, spans_of
 from .held_object import HeldObject
 
 
@@ -76,13 +76,15 @@ class Ledger:
 
     def bring_from_disk(self, entries: list[Entry], spans: Mapping[Span, Span]) -> None:
         """The entries' members now lie on these spans in memory, in place of those on disk."""
+        for source in spans_of(entries):
+            users = self._users.pop(source.block)[source]  # A freed entry may be among them.
+            for _, member in users:
+                member.span = spans[source]
+            self._set_users(spans[source], users)
         for entry in entries:
-            self._detach(entry.members)
-            saved = entry.checkpoint.entries if entry.checkpoint else ()
-            for member in (member for each in (entry, *saved) for member in each.members):
-                self._users.pop(member.span.block, None)
-                member.span = spans[member.span]
-            self._attach(entry, entry.members)
+            for saved in entry.checkpoint.entries if entry.checkpoint else ():
+                for member in saved.members:
+                    member.span = spans[member.span]
             self.on_disk.remove(entry)
             self.changed(entry)
 

@@ -65,7 +65,7 @@ class Store:
     def __init__(
         self, settings: WorkspaceSettings, backend: LazyBackend, surroundings: Surroundings, housekeeper: Housekeeper
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self._backend = backend
         self._surroundings = surroundings
         self._housekeeper = housekeeper
@@ -306,7 +306,7 @@ class Store:
     def set_kept(self, entry: Entry, kept: bool) -> None:
         with self._lock.held():
             if entry.is_waiting:
-                entry.expires = None if kept else entry.expires or time.time() + self._settings.linger
+                entry.expires = None if kept else entry.expires or time.time() + self.settings.linger
                 self._link.check_clocks()
             elif kept and entry.object:
                 entry.object.held = (self.values.value_of(entry),)
@@ -364,7 +364,7 @@ class Store:
             entries = self.require(names, nameless_too=True)
             for entry in entries:
                 if namespace is not None and entry.is_value(namespace.get(entry.name)):
-                    self._lock.drop_afterwards(namespace.pop(entry.name))
+                    self._lock.drop_afterwards(namespace.pop(entry.name, None))
                 self.retire(entry)
             return entries
 

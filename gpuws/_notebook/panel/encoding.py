@@ -103,6 +103,7 @@ def _array_row(info: ArrayInfo, parent: str | None) -> Json:
         "outOfDate": info.out_of_date and _line(info.out_of_date),
         "dropped": info.dropped,
         "parked": info.parked,
+        "onDisk": info.on_disk,
         "device": info.device,
         "holders": [_line(path, 100) for path in holders[:3]],
         "moreHolders": max(len(holders) - 3, 0),

@@ -37,6 +37,7 @@ def contents_of(runtime: Runtime, row: str) -> Contents:
             raise Error(GONE)
         return Contents([array])
     store = runtime.store
+    store.values.load([entry_of(store, row)])
     with store.transaction():
         entry = entry_of(store, row)
         memories = store.values.arrays_of(entry) or []
