@@ -1,15 +1,17 @@
 """Which files count as a declaration's inputs."""
 
+import json
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import require
+from releases import LAST
 
 import gpuws
 from gpuws._inputs.file_reads import sees_native_reads
-from gpuws._inputs.file_stamps import Stamper
+from gpuws._inputs.file_stamps import Stamper, changed
 
 needs_inotify = pytest.mark.skipif(not sees_native_reads(), reason="needs inotify")
 
@@ -396,6 +398,45 @@ def test_a_store_of_many_directories_has_a_small_record(sh, tmp_path):
     assert follows(sh, expression, "open('store/7/0', 'w').write('2');") == "rebuilt (a file in store/ changed)"
 
 
+STAMPED_BY_A_RELEASE = """
+import glob, json, os, sys
+from gpuws._inputs import file_reads
+with file_reads.watching(sys._getframe(), ["absent.npy"], False) as watch:
+    for path in ["link", *glob.glob("many/*.raw"), *(f"few/{name}" for name in os.listdir("few"))]:
+        open(path).close()
+print(json.dumps(file_reads.stamps_of(watch, ["absent.npy"]) | file_reads.watched_stamps(["few"])))
+"""
+
+
+def test_the_last_releases_stamps_change_only_with_the_files(lab, released, monkeypatch):
+    monkeypatch.chdir(lab.directory)
+    for path in map(Path, ["few/a.raw", *(f"many/{number}.raw" for number in range(1100))]):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("1")
+    for link in ("link", "many/link.raw"):
+        os.symlink(Path("few/a.raw").absolute(), link)
+    stamps = json.loads(lab.script(STAMPED_BY_A_RELEASE, **released(LAST)))
+    assert stamps.keys() == {"absent.npy", "link", "few/", "few/a.raw", "few/**/", "many/", "many/*/"}
+    assert changed(stamps) == []
+    Path("few/a.raw").write_text("22")
+    assert sorted(changed(stamps)) == ["a file in few/", "a file in many/", "a.raw", "link"]
+
+
+def test_a_data_set_in_many_directories_leaves_out_what_is_written_beside_it(sh, tmp_path):
+    for number in range(1200):
+        (tmp_path / f"data/{number % 3}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"data/{number % 3}/{number}.png").write_bytes(b"1")
+    expression = "sum(open(p, 'rb').read()[0] for p in glob.glob('data/*/*.png'))"
+    sh.run("import glob", f"%gpu x = {expression}")
+    assert len(sh.value("internals.recorded_files('x')")) <= 1000
+    for name in ("loss.png", "data/loss.png", "data/0/log.txt"):
+        (tmp_path / name).touch()
+    assert status(sh.run(f"%gpu x = {expression}")) == "reused"
+    for name in ("0/0", "1/1", "2/2"):
+        (tmp_path / f"data/{name}.png").write_bytes(b"22")
+        assert status(sh.run(f"%gpu x = {expression}")).startswith("rebuilt")
+
+
 TINY_MODEL = """
 import torch, transformers
 transformers.logging.set_verbosity_error(); transformers.logging.disable_progress_bar()
@@ -413,6 +454,22 @@ def test_a_hugging_face_folder_counts(sh, tmp_path):
     sh.run(TINY_MODEL, "save('new', 2); save('model', 1)")
     change = "os.replace('new/model.safetensors', 'model/model.safetensors')"
     assert follows(sh, "weights('model')", change) == "rebuilt (model.safetensors changed)"
+
+
+def test_a_trainer_that_writes_beside_the_model_and_its_data_changes_no_input(sh, tmp_path):
+    require("transformers")
+    require("accelerate")
+    sh.run(TINY_MODEL, "save('data/model', 1); np.save('data/ids.npy', [[1, 2]] * 4)")
+    sh.run("options = dict(output_dir='data/out', max_steps=2, save_steps=1, use_cpu=True, disable_tqdm=True)")
+    declarations = """
+    %gpu model = transformers.GPT2LMHeadModel.from_pretrained('data/model')
+    %gpu rows = [dict(input_ids=ids, labels=ids) for ids in np.load('data/ids.npy').tolist()]
+    %gpu steps = transformers.TrainingArguments(**options).max_steps
+    """
+    sh.run(declarations, "import copy; arguments = transformers.TrainingArguments(**options)")
+    assert sh.attempt("transformers.Trainer(copy.deepcopy(model), arguments, train_dataset=rows).train()").error is None
+    assert (tmp_path / "data/out/checkpoint-2").is_dir()
+    assert sh.run(declarations).count("  reused") == 3
 
 
 def test_a_model_from_the_hubs_cache_is_rebuilt_only_for_another_revision(sh, far):

@@ -44,7 +44,10 @@ def _size_and_time(facts: os.stat_result) -> str | None:
 
 
 def presence(path: str) -> str:
-    return A_DIRECTORY if os.path.isdir(path) else A_FILE if os.path.exists(path) else ABSENT
+    try:
+        return A_DIRECTORY if stat.S_ISDIR(os.stat(path).st_mode) else A_FILE
+    except (OSError, ValueError):
+        return ABSENT
 
 
 def _digest(text: str) -> str:

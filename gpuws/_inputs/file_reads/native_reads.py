@@ -8,7 +8,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..._process import THREAD_PREFIX, collection_paused, in_forked_child, lasting_state, once
@@ -24,36 +24,29 @@ _MOST_ENTRIES_IN_A_TREE = 5000
 _LINKS_OF_A_LEAF = 2  # A directory with this link count has no subdirectory.
 _BATCH_SECONDS = 0.01  # The kernel queues 16,384 events, and merges repeats while they wait.
 _KEY = "inotify"
+_READING, _WRITING = ("OPEN", "ACCESS", "CLOSE_NOWRITE"), ("MODIFY", "CREATE", "MOVED_TO")
 
 
 @dataclass(slots=True)
 class Use:
     """What happened to one file. A mapped file is read with no event, so opening it counts as reading it."""
 
-    was_opened: bool = False
-    was_accessed: bool = False
-    was_closed_unwritten: bool = False
+    events: set[str] = field(default_factory=set)
     was_written_first: bool = False
     changed_after_reading: bool = False
 
     def add(self, event: str) -> None:
-        match event:
-            case "OPEN":
-                self.was_opened = True
-            case "ACCESS":
-                self.was_accessed = True
-            case "CLOSE_NOWRITE":
-                self.was_closed_unwritten = True
-            case _ if not (self.was_accessed or self.was_closed_unwritten):
-                self.was_written_first = True
-            case _ if not self.was_written_first:
-                # HDF5 and SQLite write to a file that is open for update even if it is only read. That is no change.
-                self.changed_after_reading |= event == "MOVED_TO" or self.was_closed_unwritten
+        if event in _WRITING and not self.was_written_first:
+            self.was_written_first = self.events <= {"OPEN"}
+            # HDF5 and SQLite write to a file that is open for update even if it is only read. That is no change.
+            is_replaced = event == "MOVED_TO" or "CLOSE_NOWRITE" in self.events
+            self.changed_after_reading |= is_replaced and not self.was_written_first
+        self.events.add(event)
 
     @property
     def was_read(self) -> bool:
         """A writer may read back what it wrote, so a file that was written first needs another reader."""
-        return self.was_closed_unwritten or (not self.was_written_first and (self.was_opened or self.was_accessed))
+        return "CLOSE_NOWRITE" in self.events or (bool(self.events) and not self.was_written_first)
 
 
 class _Notifier:
@@ -64,8 +57,7 @@ class _Notifier:
         self.lock = threading.RLock()
         self.followers: list[NativeReads] = []
         self.watches: set[int] = set()
-        names = ("OPEN", "ACCESS", "CLOSE_NOWRITE", "MODIFY", "CREATE", "MOVED_TO")
-        self.events = {int(flags[name]): name for name in names}
+        self.events = {int(flags[name]): name for name in (*_READING, *_WRITING)}
         threading.Thread(target=self._keep_draining, name=f"{THREAD_PREFIX}files", daemon=True).start()
 
     def drain(self) -> None:

@@ -63,7 +63,7 @@ def _read_natively(watch: Watch, uses: dict[str, Use]) -> list[str]:
     """What inotify saw read, but for Python's own reads."""
     if watch.native is None or not uses:
         return []
-    by_python = set(map(watch.absolute, [*watch.opened, *watch.used_by_machinery]))
+    by_python = set(map(watch.absolute, [*watch.opened, *watch.opened_by_machinery]))
     return [
         path
         for path, use in watch.native.files.items()
@@ -75,7 +75,8 @@ def _read_natively(watch: Watch, uses: dict[str, Use]) -> list[str]:
 def _named_files(watch: Watch, uses: dict[str, Use], texts: Iterable[str]) -> list[str]:
     """A file that is named counts unless it was surely not read. A config also names the files that training writes."""
     watched = set(map(watch.absolute, watch.native.watched)) if watch.native else set()
-    counted, untouched = [], []
+    counted: list[str] = []
+    untouched: list[str] = []
     for path in paths_among(texts) - watch.opened.keys():
         if (os.path.isfile(path) or path.endswith(SQLITE_LOG)) and not watch.is_ignored(path):
             real = os.path.realpath(path)
@@ -109,7 +110,8 @@ def _files(watch: Watch, stamper: Stamper, uses: dict[str, Use], maybe_read: lis
 
 
 def _parent(path: str) -> str:
-    return os.path.dirname(path) or "."
+    directory, slash, _ = path.rpartition("/")  # `os.path.dirname` is slow enough to matter for a data set.
+    return directory or slash or "."
 
 
 def _ancestors(path: str) -> Iterator[tuple[str, str]]:
@@ -157,15 +159,15 @@ def _gather_into_directories(files: dict[str, str], directories: Directories) ->
         return
     below: dict[str, list[str]] = collections.defaultdict(list)
     for key in (*files, *directories):
-        for directory, _ in _ancestors(_place_of(key)):
-            below[directory].append(key)
-    for root in sorted(below, key=lambda root: (root == ".", -root.count("/"), -len(below[root]))):
-        keys = [key for key in dict.fromkeys(below[root]) if key in files or key in directories]
-        is_bounded = os.path.basename(root) not in ("", "..")
+        below[_parent(_place_of(key))].append(key)
+    roots = {*below, *(directory for root in below for directory, _ in _ancestors(root))}
+    for root in sorted(roots, key=lambda root: (root == ".", -len(root), root)):
+        keys = below[root]
+        is_bounded = os.path.basename(root) not in ("", "..")  # Never the whole file system, or all that lies above.
         if is_bounded and len(keys) > _MANY_IN_A_DIRECTORY and len(files) + len(directories) > _MOST_KEYS:
-            key = _gather(root, keys, files, directories)
-            for directory, _ in _ancestors(root):
-                below[directory].append(key)
+            keys = [_gather(root, keys, files, directories)]
+        if is_bounded and root != ".":
+            below[_parent(root)] += keys
 
 
 def _place_of(key: str) -> str:
@@ -176,8 +178,8 @@ def _place_of(key: str) -> str:
 
 
 def _gather(root: str, keys: list[str], files: dict[str, str], directories: Directories) -> str:
-    paths = [key for key in keys if key in files and os.path.basename(key)[0] != "."]
-    inner = {key: directories.pop(key) for key in keys if key in directories}
+    paths = [key for key in keys if key in files and key.rpartition("/")[2][0] != "."]
+    inner = {key: directories.pop(key) for key in dict.fromkeys(keys) if key in directories}
     is_flat = not inner and all(_parent(path) == root for path in paths)
     has_all_names = any(not suffixes or key.endswith(PATTERN) for key, suffixes in inner.items())
     for path in paths:

@@ -23,6 +23,7 @@ from .not_data import NotData
 
 _WATCHES = "file read watches"
 _LONGEST_PATH = 4096
+_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
 _AUDIT_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "sqlite3.connect", *_GLOBS})
 
@@ -75,19 +76,21 @@ _MACHINERY = (
 )
 _GLOBBING = ("glob.", "pathlib.glob", "pathlib.rglob")  # The pattern stands for all that these list and look up.
 
+_busy_threads: set[int] = set()  # Stamping and watching raise events of their own.
+
 
 class Watch:
     """A relative path stays relative, because after %cd the same line means another file."""
 
     def __init__(self, outermost: FrameType) -> None:
-        self.opened: dict[str, str | None] = {}  # By Python, each with its stamp from just before it was first read.
+        self.opened: dict[str, str | None] = {}  # By Python, each with its earlier stamp, unless it is new.
         self.used: set[str] = set()  # Files that were asked for their size, or that native code may have read.
         self.looked_for: dict[str, str] = {}  # Each with whether it was there.
         self.written: set[str] = set()
         self.listed: set[str] = set()
         self.patterns: dict[str, bool] = {}  # Each with whether pathlib matched it.
         self.trees: set[str] = set()  # Directories of which anything may have been read unseen.
-        self.used_by_machinery: set[str] = set()
+        self.opened_by_machinery: set[str] = set()
         self.native: NativeReads | None = None
         self._not_data = NotData()
         self._stamper = Stamper()
@@ -95,10 +98,9 @@ class Watch:
         self._directory = _working_directory() or "/"
         self._tried: set[str] = set()  # The directories that it has watched or decided not to.
         self._datasets: set[int] = set()
-        self._busy_threads: set[int] = set()
 
     def absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._directory, path))
+        return os.path.normpath(path if os.path.isabs(path) else f"{self._directory.rstrip('/')}/{path}")
 
     def is_ignored(self, path: str) -> bool:
         return self._not_data.covers(self.absolute(path))
@@ -136,51 +138,43 @@ class Watch:
                 if not self.is_ignored(path):
                     self.native.watch(path)
 
-    def count_as_read(self, texts: Iterable[str]) -> None:
-        with self._unheard():
-            for path in paths_among(texts):
-                if os.path.isdir(path) and self._is_narrow(path):
-                    self.trees.add(path)
-                elif os.path.isfile(path) and not self.is_ignored(path) and not path.endswith((".py", NOTEBOOK)):
-                    self.used.add(path)
-
-    @contextlib.contextmanager
-    def _unheard(self) -> Iterator[None]:
-        """Stamping and watching raise events of their own."""
-        try:
-            self._busy_threads.add(threading.get_ident())
-            yield
-        finally:
-            self._busy_threads.discard(threading.get_ident())
-
     def notice(self, event: str, *args: Any) -> None:
         """The audit hook or a stand-in calls it, on any thread, just before the thing is done."""
-        if threading.get_ident() in self._busy_threads:
+        if (thread := threading.get_ident()) in _busy_threads:
             return
-        with self._unheard():
+        try:
+            _busy_threads.add(thread)
             caller = sys._getframe(1).f_back
             if event in _GLOBS:
                 self._notice_pattern(event, args, caller)
             elif event == "read dataset":
                 self._notice_dataset(args[0])
-            elif (path := self._path_in(_subject(event, args))) is None:
-                return
-            elif event in ("os.mkdir", "os.rename") or (event == "open" and _is_writing(args[2])):
-                self.written.add(path)
-            elif self._is_called_by(_MACHINERY + _GLOBBING, caller):
-                self.used_by_machinery.update([path] if event == "open" else [])
-            elif event == "open":
-                if path not in self.opened:
-                    self.opened[path] = self._stamper.file(path)
-                    self._watch_directory(os.path.dirname(path))
-            elif event in ("os.listdir", "os.scandir"):
-                self.listed.add(path)
-                self._watch_directory(path)
-            elif event == "look up":
-                self._notice_lookup(path, caller)
-            else:
-                self._notice_handing_over(path)
-                self.used.update([path + SQLITE_LOG] if event == "sqlite3.connect" else [])
+            elif event == "read elsewhere":
+                self._notice_other_readers(args[0])
+            elif (path := self._path_in(_subject(event, args))) is not None:
+                self._notice_path(event, path, args, caller)
+        finally:
+            _busy_threads.discard(thread)
+
+    def _notice_path(self, event: str, path: str, args: tuple[Any, ...], caller: FrameType | None) -> None:
+        if event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & _WRITING):
+            self.written.add(path)
+        elif self._is_called_by(_MACHINERY + _GLOBBING, caller):
+            if event == "open":
+                self.opened_by_machinery.add(path)
+        elif event == "open":
+            if path not in self.opened:
+                self.opened[path] = None if path in self.written else self._stamper.file(path)
+                self._watch_directory(os.path.dirname(path))
+        elif event in ("os.listdir", "os.scandir"):
+            self.listed.add(path)
+            self._watch_directory(path)
+        elif event == "look up":
+            self._notice_lookup(path, caller)
+        else:
+            self._notice_handing_over(path)
+            if event == "sqlite3.connect":
+                self.used.add(path + SQLITE_LOG)
 
     def _path_in(self, argument: object) -> str | None:
         if not isinstance(argument, str | bytes | os.PathLike) or not _may_be_path(path := os.fsdecode(argument)):
@@ -242,6 +236,13 @@ class Watch:
                 self.used.add(path)
                 self.looked_for.setdefault(path, file_stamps.presence(path))
 
+    def _notice_other_readers(self, texts: Iterable[str]) -> None:
+        for path in paths_among(texts):
+            if os.path.isdir(path) and self._is_narrow(path):
+                self.trees.add(path)
+            elif os.path.isfile(path) and not self.is_ignored(path) and not path.endswith((".py", NOTEBOOK)):
+                self.used.add(path)
+
 
 def _subject(event: str, args: tuple[Any, ...]) -> object:
     """The argument that names the file."""
@@ -251,10 +252,6 @@ def _subject(event: str, args: tuple[Any, ...]) -> object:
     if event in ("os.listdir", "os.scandir") and args[0] is None:
         return "."
     return args[1] if event == "os.rename" else args[0]
-
-
-def _is_writing(flags: int) -> bool:
-    return bool(flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL))
 
 
 def _may_be_path(text: str) -> bool:
@@ -300,7 +297,7 @@ def is_watching() -> bool:
 def count_as_read(texts: Iterable[str]) -> None:
     """Within an evaluation: any of these may name a file or a directory that other processes will read for it."""
     for watch in lasting_state().get(_WATCHES, [])[-1:]:
-        watch.count_as_read(texts)
+        watch.notice("read elsewhere", texts)
 
 
 def _calls_to_wrap() -> Iterator[tuple[Any, str, str]]:
