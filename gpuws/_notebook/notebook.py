@@ -21,7 +21,7 @@ from . import history, jupyter_kernel
 from .callers import notebook_frames
 from .hidden_references import HiddenReferences
 from .mentions import mentioned_names, names_in_reach, used_names
-from .pytorch_out_of_memory import PyTorchOutOfMemory
+from .pytorch_out_of_memory import explain_and_release
 from .sweeper import Sweeper
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 5.0
@@ -36,7 +36,6 @@ class Notebook(Frontend):
         self._store = runtime.store
         self._hidden = HiddenReferences(shell, runtime.surroundings)
         self._sweeper = Sweeper(runtime.settings, runtime.store, runtime.why, shell.user_ns, self._hidden, self.say)
-        self._out_of_memory = PyTorchOutOfMemory(shell, runtime)
         self._shown = history.ShownVariables(shell)
         self._unsaid: deque[str] = deque()
         # How many cells are running: %%capture and the like run one within another, and a profile loads the extension
@@ -57,7 +56,6 @@ class Notebook(Frontend):
         self._shell.events.register("post_run_cell", self._after_cell)
         self._runtime.settings.observe(self._history_setting_changed, "release_history")
         self._runtime.watch_cupy()
-        self._out_of_memory.open()
         self._tell_of_earlier_work()
 
     def close(self) -> None:
@@ -65,7 +63,6 @@ class Notebook(Frontend):
         self._shell.events.unregister("post_run_cell", self._after_cell)
         self._runtime.settings.unobserve(self._history_setting_changed, "release_history")
         self._runtime.allocator.set_enabled(False)
-        self._out_of_memory.close()
         self._sweeper.close()
         self._cancel_retry()
         self._runtime.surroundings.frontend = Frontend()
@@ -160,7 +157,7 @@ class Notebook(Frontend):
         native.show_output()
         native.tend()
         self._shown.note(result)
-        self._out_of_memory.after_cell()
+        explain_and_release(result and result.error_in_exec, self._runtime)
         self._sweeper.sweep(self._mentioned)
         self._record()
 
