@@ -56,6 +56,7 @@ export class Checkpoints {
   /** @param {Checkpoint} checkpoint */
   #item(checkpoint) {
     const { label, names, size, location, nonFinite } = checkpoint;
+    const place = this.#store.summary?.backend === "host" && location === "device" ? "RAM" : PLACES[location];
     const rollback = `Roll ${names} back to ${label}, taken ${this.#age(checkpoint)}? Later changes will be lost.`;
     const drop = `Drop ${label} (${format.size(size)})? It can no longer be rolled back to.`;
     return html(
@@ -63,7 +64,7 @@ export class Checkpoints {
       "gw-line",
       html("code", "gw-heading", label),
       html("span", {}, names),
-      html("span", "gw-quiet", `${format.size(size)} · ${PLACES[location]} · ${this.#age(checkpoint)}`),
+      html("span", "gw-quiet", `${format.size(size)} · ${place} · ${this.#age(checkpoint)}`),
       nonFinite && html("span", { class: "gw-tag gw-tag-danger", title: nonFinite }, "NaN or infinite"),
       html(
         "span",

@@ -16,6 +16,12 @@ def gpuws(lab, *arguments, code=0):
     return (finished.stdout + finished.stderr).strip()
 
 
+def test_the_listing_calls_the_host_backends_memory_ram(sh):
+    listing = sh.run("%gpu --keep x = xp.ones(3)", "%gpu checkpoint", "%gpu ls")
+    location, place = ("RAM", "in RAM") if BACKEND == "host" else ("device", "on the device")
+    assert listing.splitlines()[1].split()[-2:] == [location, "kept"] and f"24 B {place}" in listing
+
+
 def test_with_no_keeper(lab):
     assert gpuws(lab) == gpuws(lab, "ls") == "No workspace holds anything."
     assert json.loads(gpuws(lab, "ls", "--json")) == {"workspaces": []}

@@ -78,7 +78,8 @@ ARRAYS = {
 
 def test_every_kind_of_array_comes_back_as_it_was(sh, tmp_path):
     sh.run("import ml_dtypes", *(f"%gpu {name} = {made}" for name, made in ARRAYS.items()))
-    sh.run("%gpu both = {1: [1], '1': [2], '__metadata__': [3]}; ", "odd = ws.declare('../a b', lambda: [4])")
+    sh.run("%gpu both = {1: xp.array([1]), '1': xp.array([2]), '__metadata__': xp.array([3])}; ")
+    sh.run("odd = ws.declare('../a b', lambda: gpuws.xp.array([4]))")
     sh.run("ws.dump('saved')", "%gpu free --all", "del odd; back = ws.restore(source='saved')")
     for name, made in ARRAYS.items():
         assert sh.value(f"({name}.dtype, {name}.shape) == (({made}).dtype, ({made}).shape)")
@@ -101,7 +102,7 @@ def test_a_dump_replaces_an_older_one_and_no_other_file(sh, dumped):
     others = {"notes.txt": b"mine", "model.safetensors": b"mine too", "manifest.json": b"{}"}
     for name, contents in others.items():
         (dumped / name).write_bytes(contents)
-    sh.run("%gpu y = [7]", "%gpu dump --to saved", "del y", "%gpu restore --from saved")
+    sh.run("%gpu y = xp.asarray([7])", "%gpu dump --to saved", "del y", "%gpu restore --from saved")
     assert sh.value("list(ws)") == ["y"] and len(os.listdir(dumped)) == len(others) + 2
     assert {name: (dumped / name).read_bytes() for name in others} == others
 
@@ -164,7 +165,7 @@ def test_a_damaged_file_is_named_and_nothing_is_restored(sh, dumped, kind):
 def test_a_later_releases_dump_is_not_written_over(sh, dumped):
     DAMAGE["later version"][1](dumped / MANIFEST)
     before = sorted(os.listdir(dumped))
-    sh.run("%gpu y = [1]")
+    sh.run("%gpu y = xp.asarray([1])")
     assert "choose another folder" in sh.refusal("%gpu dump --to saved") and sorted(os.listdir(dumped)) == before
 
 
@@ -188,7 +189,7 @@ def test_nothing_of_a_strangers_is_unpickled_or_run_without_trust(sh, tmp_path, 
     sh.run(
         "class Noisy:\n    def __init__(self): self.a = 1\n    def __setstate__(self, state): open('ran', 'w').close()"
     )
-    sh.run("def make(): return [1]", "%gpu x = make()", "%gpu noisy = Noisy()")
+    sh.run("def make(): return xp.asarray([1])", "%gpu x = make()", "%gpu noisy = Noisy()")
     sh.run(f"own, os.environ['XDG_STATE_HOME'] = os.environ['XDG_STATE_HOME'], {str(tmp_path / 'stranger')!r}")
     sh.run("%gpu dump --to theirs", "%gpu free --all", "os.environ['XDG_STATE_HOME'] = own")
     assert "noisy in theirs is stored as a pickle" in sh.refusal("%gpu restore --from theirs")
@@ -276,7 +277,8 @@ def test_a_dump_of_version_1_still_opens(sh):
 
 FULL_DISK = """
 import gpuws, os, resource
-ws = gpuws.workspace(); small = ws.declare("small", lambda: [1]); ws.dump("saved"); before = sorted(os.listdir("saved"))
+ws = gpuws.workspace(); small = ws.declare("small", lambda: gpuws.xp.array([1]))
+ws.dump("saved"); before = sorted(os.listdir("saved"))
 large = ws.declare("large", lambda: gpuws.xp.ones({size}, "u1"))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
 try: ws.dump("saved")
@@ -293,12 +295,12 @@ def test_a_full_disk_leaves_the_older_dump_whole(lab, size):
 
 
 def test_a_read_only_place_is_refused(sh):
-    sh.run("%gpu x = [1]")
+    sh.run("%gpu x = xp.asarray([1])")
     assert "Check the folder and its permissions" in sh.refusal("%gpu dump --to /proc/saved")
 
 
 def test_an_interrupted_dump_or_restore_leaves_nothing(k, tmp_path):
-    k.run("%gpu small = [1]", "%gpu dump --to saved", "%gpu large = xp.ones(80 << 20, 'u1')")
+    k.run("%gpu small = xp.asarray([1])", "%gpu dump --to saved", "%gpu large = xp.ones(80 << 20, 'u1')")
     before = sorted(os.listdir(tmp_path / "saved"))
     k.run("internals.interrupt_next_piece()")
     assert k.attempt("%gpu dump --to saved").error == "KeyboardInterrupt"
@@ -309,7 +311,7 @@ def test_an_interrupted_dump_or_restore_leaves_nothing(k, tmp_path):
 
 
 def test_the_next_dump_removes_a_file_that_a_killed_one_had_not_yet_renamed(lab):
-    dump = "import gpuws, os; ws = gpuws.workspace(); x = ws.declare('x', lambda: [1]); {}; ws.dump('saved')"
+    dump = "import gpuws, os; ws = gpuws.workspace(); x = ws.declare('x', lambda: 1); {}; ws.dump('saved')"
     lab.python("-c", dump.format("os.replace = lambda *paths: os.kill(os.getpid(), 9)"))
     (left,) = os.listdir(lab.directory / "saved")
     lab.script(dump.format("pass"))
@@ -342,7 +344,7 @@ NIGHT = f"""{BOX}
 %gpu --keep x = xp.arange(70_000.0)
 %gpu --keep clean = xp.ones(3)
 %gpu --keep box = Box(xp.ones(1000))
-%gpu unkept = [1]
+%gpu unkept = xp.asarray([1])
 """
 
 

@@ -50,17 +50,17 @@ def test_kept_arrays_survive_any_number_of_restarts_and_the_rest_is_freed(lab):
 def test_the_keeper_starts_with_the_first_array_and_leaves_with_the_last(lab):
     k = lab.kernel()
     assert lab.keeper() is None
-    k.run("%gpu x = [1]")
+    k.run("%gpu x = xp.asarray([1])")
     keeper = psutil.Process(lab.keeper())
     assert os.getsid(keeper.pid) == keeper.pid and keeper.ppid() != k.pid
     assert not [m.path for m in keeper.memory_maps() if any(word in m.path for word in ("numpy", "cupy", "cuda"))]
     other = lab.kernel()
-    other.run("%gpu y = [1]")
+    other.run("%gpu y = xp.asarray([1])")
     assert lab.keeper() == keeper.pid
     k.run("del x")
     other.run("del y")
     eventually(lambda: not is_running(keeper.pid))
-    k.run("%gpu --keep x = [5]")
+    k.run("%gpu --keep x = xp.asarray([5])")
     restarted(k, crash=True)
     assert k.value("ws['x'].tolist()") == [5]
 
@@ -116,7 +116,7 @@ def test_what_changed_over_a_restart_decides_as_usual(lab, tmp_path):
 
 def test_restore_overwrites_no_variable_unless_asked(lab):
     k = lab.kernel()
-    k.run("%gpu --keep a = [1]\n%gpu --keep b = [2]\n%gpu --keep c = [3]")
+    k.run("%gpu --keep a = xp.asarray([1])\n%gpu --keep b = xp.asarray([2])\n%gpu --keep c = xp.asarray([3])")
     restarted(k)
     assert "waiting from before" in k.refusal("b = xp.zeros(1)\n%gpu keep b")
     assert k.run("%gpu free c") == "freed c"
@@ -128,7 +128,7 @@ def test_restore_overwrites_no_variable_unless_asked(lab):
 
 def test_a_rescued_arrays_clock_runs_over_restarts_and_a_kept_ones_only_while_closed(lab):
     k = lab.kernel(GPUWS_LINGER=3600)
-    k.run("%gpu rescued = [1]\n%gpu --keep kept = [2]")
+    k.run("%gpu rescued = xp.asarray([1])\n%gpu --keep kept = xp.asarray([2])")
     restarted(k, crash=True)
     deadline = k.value("row('rescued').expires")
     restarted(k)
@@ -146,7 +146,7 @@ def test_a_rescued_arrays_clock_runs_over_restarts_and_a_kept_ones_only_while_cl
 def test_exit_and_shutdown_are_deliberate(lab, hindrance):
     for ending in ("exit", "shutdown"):
         k = lab.kernel(GPUWS_WORKSPACE=ending)
-        k.run("%gpu plain = [1]\n%gpu --keep kept = [2]", hindrance)
+        k.run("%gpu plain = xp.asarray([1])\n%gpu --keep kept = xp.asarray([2])", hindrance)
         if ending == "exit":
             k.run("exit()")
         k.stop(now=ending == "exit")
@@ -156,10 +156,10 @@ def test_exit_and_shutdown_are_deliberate(lab, hindrance):
 
 def test_a_second_kernel_gets_its_own_workspace_and_finds_it_again(lab):
     first = lab.kernel(GPUWS_WORKSPACE="shared")
-    first.run("%gpu --keep x = [1]")
+    first.run("%gpu --keep x = xp.asarray([1])")
     second = lab.kernel(load=False, GPUWS_WORKSPACE="shared")
     assert "has the workspace shared open, so this one is shared#2" in second.run(PRELUDE)
-    second.run("%gpu --keep x = [2]")
+    second.run("%gpu --keep x = xp.asarray([2])")
     first.stop(now=False)
     restarted(second, crash=True)
     assert second.value("ws['x'].tolist()") == [2]
@@ -185,7 +185,7 @@ def test_a_script_finds_its_kept_arrays_under_one_name(lab):
 
 JOB = """
 import sys, gpuws
-print(gpuws.workspace().declare("own", lambda: [int(input())], keep=True)[0], flush=True)
+print(gpuws.workspace().declare("own", lambda: gpuws.xp.array([int(input())]), keep=True)[0], flush=True)
 sys.stdin.read()
 """
 
@@ -252,7 +252,7 @@ def test_a_card_is_matched_by_its_uuid(lab):
 
 def test_a_waiting_array_that_is_no_longer_kept_goes_with_a_deliberate_exit(lab):
     start = "import gpuws; ws = gpuws.workspace(); "
-    lab.script(start + "ws.declare('a', lambda: [1], keep=True)", GPUWS_WORKSPACE="job")
+    lab.script(start + "ws.declare('a', lambda: gpuws.xp.array([1]), keep=True)", GPUWS_WORKSPACE="job")
     assert lab.script(start + "ws.unkeep('a'); print(list(ws))", GPUWS_WORKSPACE="job") == "['a']"
     assert lab.script(start + "print(list(ws))", GPUWS_WORKSPACE="job") == "[]"
 
@@ -268,7 +268,7 @@ def test_a_fatal_error_is_said_once_and_a_restart_rescues_the_arrays(lab, tmp_pa
     assert "fatal CUDA error" in k.run("%gpu ls") and "fatal CUDA error" in k.run("%gpu doctor")
     assert "workspace" in k.run("%gpu why")
     k.run("%gpu panel")
-    assert "Restart the kernel" in k.refusal("%gpu y = [1]")
+    assert "Restart the kernel" in k.refusal("%gpu y = xp.asarray([1])")
     assert "x (rescued): 4.0 MiB" in restarted(k)
     assert "Traceback" not in (tmp_path / "kernel.log").read_text()
     assert k.run("%gpu x = make(4 << 20, 9)").endswith("reattached") and k.value("int(x[-1])") == 9
@@ -288,6 +288,8 @@ def test_a_script_with_a_fatal_error_exits_cleanly_and_is_rescued(lab):
 
 
 def test_coming_back_to_a_workspace_loses_no_waiting_work(lab):
-    lab.script("import gpuws; gpuws.workspace().declare('x', lambda: [1], keep=True)", GPUWS_WORKSPACE="w")
+    lab.script(
+        "import gpuws; gpuws.workspace().declare('x', lambda: gpuws.xp.array([1]), keep=True)", GPUWS_WORKSPACE="w"
+    )
     there_and_back = "import gpuws; ws = gpuws.workspace(); list(ws); ws.name = 'other'; ws.name = 'w'; print(ws['x'])"
     assert lab.script(there_and_back, GPUWS_WORKSPACE="w") == "[1]"

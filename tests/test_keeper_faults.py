@@ -13,7 +13,7 @@ from harness import BACKEND, BIG, PRELUDE, Meter, eventually, is_running, kill
 
 from gpuws._keeper import protocol, rendezvous
 
-ANCHOR = "import gpuws; gpuws.workspace().declare('anchor', lambda: [1], keep=True)"
+ANCHOR = "import gpuws; gpuws.workspace().declare('anchor', lambda: gpuws.xp.array([1]), keep=True)"
 DECLARE = "import gpuws; a = gpuws.workspace().declare('a', lambda: gpuws.xp.ones(1 << 20), keep=True); print(a.sum())"
 
 
@@ -26,12 +26,16 @@ def test_a_killed_keeper_is_replaced_and_gets_everything_again(lab):
     k = lab.kernel(GPUWS_WORKSPACE="w")
     k.run("%gpu --keep reattached = xp.full(1 << 20, 1)\n%gpu --keep waiting = xp.full(1 << 20, 2)")
     k.restart()
-    k.run(PRELUDE, "%gpu restore reattached", "%gpu parked = xp.full(1 << 20, 3)\n%gpu park parked\n%gpu small = [4]")
+    k.run(
+        PRELUDE,
+        "%gpu restore reattached",
+        "%gpu parked = xp.full(1 << 20, 3)\n%gpu park parked\n%gpu small = xp.asarray([4])",
+    )
     for _ in range(2):
         kill(lab.keeper())
         eventually(lambda: held(lab) == {"w": ["parked", "reattached", "small", "waiting"]})  # With no cell run.
     kill(lab.keeper())
-    assert k.run("%gpu new = [5]") == "new  (1,) int64  8 B  created"
+    assert k.run("%gpu new = xp.asarray([5])") == "new  (1,) int64  8 B  created"
     k.restart(crash=True)
     k.run(PRELUDE, "%gpu restore")
     assert k.value("[int(a[-1]) for a in (reattached, waiting, parked, small, new)]") == [1, 2, 3, 4, 5]
@@ -39,14 +43,14 @@ def test_a_killed_keeper_is_replaced_and_gets_everything_again(lab):
 
 def test_protection_returns_by_itself_after_an_outage_and_each_outage_is_said(lab):
     k = lab.kernel(GPUWS_WORKSPACE="w")
-    k.run("%gpu --keep a = [1]")
+    k.run("%gpu --keep a = xp.asarray([1])")
     directory = Path(rendezvous.keeper_directory(str(lab.runtime_dir)))
     for name in ("b", "c"):
         keeper = lab.keeper()
         directory.chmod(0o755)  # No new keeper may start in a directory that is open to others.
         kill(keeper)
         eventually(lambda: k.value("row('a').at_risk"))
-        said = k.run(f"%gpu --keep {name} = [2]") + k.run("%gpu ls")
+        said = k.run(f"%gpu --keep {name} = xp.asarray([2])") + k.run("%gpu ls")
         assert said.count("will not survive a restart") == 1 and "lost at a restart" in said
         directory.chmod(0o700)
         eventually(lambda: k.value("row('a').at_risk") is None)  # With no cell run.
@@ -58,10 +62,13 @@ def test_protection_returns_by_itself_after_an_outage_and_each_outage_is_said(la
 
 def test_a_stopped_keeper_costs_one_warning_and_catches_up(lab):
     k = lab.kernel(GPUWS_WORKSPACE="w")
-    k.run("%gpu neighbour = [0]\n%gpu freed = [1]\n%gpu big = xp.ones(1 << 20)")
+    k.run("%gpu neighbour = xp.asarray([0])\n%gpu freed = xp.asarray([1])\n%gpu big = xp.ones(1 << 20)")
     where = k.value("address(freed)")
     os.kill(keeper := lab.keeper(), signal.SIGSTOP)
-    said = [k.run(cell) for cell in ("del freed, big", "%gpu new = [2]", "%gpu newer = [3]", "%gpu ls")]
+    said = [
+        k.run(cell)
+        for cell in ("del freed, big", "%gpu new = xp.asarray([2])", "%gpu newer = xp.asarray([3])", "%gpu ls")
+    ]
     assert "".join(said).count("between kernels) does not answer") == 1
     # The keeper still holds these, so they are not shown as freed and their bytes are not given out again.
     assert k.value(f"(row('big').location, address(new) != {where})") == ("pending", True)
@@ -167,7 +174,7 @@ def test_at_the_descriptor_limit_arrays_and_the_users_files_still_work(lab):
 
 def test_an_array_that_the_keeper_cannot_take_is_marked_wherever_it_is_listed(lab):
     k = lab.kernel()
-    k.run("%gpu --keep safe = [1]")
+    k.run("%gpu --keep safe = xp.asarray([1])")
     if BACKEND == "cuda":  # A block needs a descriptor only for a moment there, so no limit would be sure to stop it.
         k.run("def refuse(block): raise OSError(24, 'Too many open files')", "internals.backend().export = refuse")
     else:
@@ -189,7 +196,7 @@ def test_locks_that_other_threads_hold_at_a_fork_do_not_stop_the_child(lab):
     import os, signal, threading, warnings, gpuws, internals
     warnings.simplefilter("ignore", DeprecationWarning)
     ws = gpuws.workspace()
-    a = ws.declare("a", lambda: [1]); gpuws.to_host(a); gpuws.pinned(9); ws.trim()
+    a = ws.declare("a", lambda: gpuws.xp.array([1])); gpuws.to_host(a); gpuws.pinned(9); ws.trim()
     locks = internals.own_locks()
     del locks["StoreLock.bare"]  # A fork waits for this one.
     for label, lock in locks.items():
@@ -198,7 +205,7 @@ def test_locks_that_other_threads_hold_at_a_fork_do_not_stop_the_child(lab):
             with lock: is_held.set(); is_over.wait()
         holder = threading.Thread(target=hold); holder.start(); is_held.wait()
         if not (child := os.fork()):
-            b = ws.declare("b", lambda: [2]); ws.park("b"); ws.snapshot(); ws.trim(); gpuws.pinned(9)
+            b = ws.declare("b", lambda: gpuws.xp.array([2])); ws.park("b"); ws.snapshot(); ws.trim(); gpuws.pinned(9)
             os._exit(int(gpuws.to_host(b)[0]))
         is_over.set(); holder.join()
         watchdog = threading.Timer(20, os.kill, [child, signal.SIGKILL]); watchdog.start()
@@ -217,12 +224,12 @@ def test_a_forked_child_frees_nothing_and_does_not_hide_the_parents_death(lab):
     import os, sys, warnings, gpuws
     warnings.simplefilter("ignore", DeprecationWarning)
     ws = gpuws.workspace()
-    a = ws.declare("a", lambda: gpuws.xp.ones({BIG}, "u1")); small = ws.declare("small", lambda: [1])
+    a = ws.declare("a", lambda: gpuws.xp.ones({BIG}, "u1")); small = ws.declare("small", lambda: gpuws.xp.array([1]))
     on_host = gpuws.xp.__name__ == "numpy"
     if not os.fork():  # This child leaves as a program does, running every destructor.
         if on_host:
             a[0] = 9
-            assert ws["a"][:2].tolist() == [9, 1] and ws.declare("own", lambda: [3])[0] == 3
+            assert ws["a"][:2].tolist() == [9, 1] and ws.declare("own", lambda: gpuws.xp.array([3]))[0] == 3
         ws.free("a"); del a, small; ws.trim() if on_host else None
         sys.exit()
     assert os.wait()[1] == 0 and int(a[0]) == 1

@@ -13,7 +13,7 @@ from gpuws._keeper import client, protocol, rendezvous
 
 COUNT = """
 import gpuws
-counter = gpuws.workspace().declare("counter", lambda: [0], keep=True)
+counter = gpuws.workspace().declare("counter", lambda: gpuws.xp.array([0]), keep=True)
 counter += 1
 print(int(counter[0]))
 """

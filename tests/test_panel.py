@@ -27,7 +27,13 @@ def test_loading_imports_no_widget_library_and_starts_nothing(lab):
 
 
 def test_a_row_says_why_it_is_out_of_date(k, panel):
-    k.run("def make(): return [1]", "%gpu a = make()", "%gpu b = a + 1", "def make(): return [2]", "%gpu a = make()")
+    k.run(
+        "def make(): return xp.asarray([1])",
+        "%gpu a = make()",
+        "%gpu b = a + 1",
+        "def make(): return xp.asarray([2])",
+        "%gpu a = make()",
+    )
     assert [panel.rows[name]["outOfDate"] for name in "ab"] == ["make changed", "declared from a, which is out of date"]
     k.run("%gpu refresh")
     assert not any(row.get("outOfDate") for row in panel.rows.values())

@@ -13,6 +13,7 @@ from frameworks import DEVICE
 from harness import BACKEND, PRELUDE, ROOT, Lab, MiB, kill, repeats
 from panel_browser import NotebookPage, Server, missing, open_browser
 
+IN_MEMORY = "RAM" if BACKEND == "host" else "device"
 MARKUP = "<img src=x onerror=window.injected=1>"
 WAIT_FOR_FILE = "while not os.path.exists('go'): time.sleep(0.01)\nos.remove('go')"
 START_AFRESH = """
@@ -101,7 +102,7 @@ def test_rows_come_and_go_and_buttons_work(notebook):
     expect(panel.locator(".gw-figure", has_text="Workspace")).to_contain_text("4.0 MiB")
     row.click()
     expect(panel.locator(".gw-details")).to_contain_text(re.compile("xp.arange.*del a"))
-    for label, shown in [("Keep", "kept"), ("Park", "parked"), ("Unpark", "device")]:
+    for label, shown in [("Keep", "kept"), ("Park", "parked"), ("Unpark", IN_MEMORY)]:
         notebook.button(label).click()
         expect(row).to_contain_text(shown)
     notebook.button("Statistics").click()
@@ -167,7 +168,7 @@ def test_reload_restart_and_restore(notebook):
     expect(notebook.row("a")).to_contain_text("waiting")
     notebook.row("a").click()
     notebook.button("Restore").click()
-    expect(notebook.row("a")).to_contain_text("device")
+    expect(notebook.row("a")).to_contain_text(IN_MEMORY)
     assert notebook.run("print(a.tolist())") == "[0, 1, 2, 3]"
 
 
@@ -336,7 +337,7 @@ def test_trim_and_park_give_true_figures(notebook):
     notebook.button("Trim").click()
     expect(notebook.panel.get_by_role("status")).to_contain_text(re.compile(r"Gave back 1[23]\d\.\d MiB"))
     notebook.row("a").click()
-    for label, location in [("Park", "parked"), ("Unpark", "device")]:
+    for label, location in [("Park", "parked"), ("Unpark", IN_MEMORY)]:
         notebook.button(label).click()
         expect(notebook.row("a")).to_contain_text(f"{location}[3][3]")
 
@@ -373,7 +374,7 @@ def test_a_checkpoint_is_taken_listed_rolled_back_and_dropped(notebook):
     notebook.run("%gpu --keep a = xp.arange(4.0)")
     notebook.button("Checkpoint").dblclick()
     items = notebook.panel.locator(".gw-checkpoints li")
-    expect(items).to_have_text([re.compile("latesta32 B · device · just now")])
+    expect(items).to_have_text([re.compile(f"latesta32 B · {IN_MEMORY} · just now")])
     notebook.run("a += 1")
     notebook.button("Roll back").click()
     expect(notebook.panel.locator(".gw-question:visible")).to_contain_text("Roll a back to latest")

@@ -8,7 +8,7 @@ import pytest
 from gpuws._memory.system import available_ram
 from gpuws._units import format_size, parse_size
 
-DECLARE = "import gpuws; ws = gpuws.workspace(); a = ws.declare('a', lambda: [1]); b = ws.declare('b', lambda: [1])"
+DECLARE = "import gpuws; ws = gpuws.workspace(); a = ws.declare('a', lambda: 1); b = ws.declare('b', lambda: 1)"
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_all_that_could_not_be_made_again_goes_to_disk_and_nothing_else(lab):
         %gpu --keep plain = xp.ones(3)
         %gpu --keep from_plain = plain + 1
         %gpu --once baseline = plain * 3
-        ordinary = xp.zeros(3)
+        ordinary = xp.zeros(100_000)
         %gpu --keep from_ordinary = ordinary + 1
     """
     values = "[each.tolist() for each in (draw, work, derived, unseen, baseline)]"

@@ -7,6 +7,7 @@ exchanged for memory when it is first mapped. The dump stays until the keeper ha
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from .saved import with_sharers_among
 
 _CHECKPOINT = "checkpoint "
 _EARLIER = "_earlier"
+_WATCH_SECONDS = 0.5
 
 
 class Stored(NamedTuple):
@@ -124,7 +126,9 @@ class WorkOnDisk(Disk):
         self._surroundings = surroundings
         self._read = read
         self._stored: dict[Entry, Stored] = {}  # Until their notes no longer list them.
+        self._by_note: dict[Note, list[Stored]] = {}
         self._stamps: dict[Note, object] = {}
+        self._watched_at = 0.0
         self._seen: set[str] = set()  # The names of the notes that have been admitted.
         self._looked_for: object = None
         self._turn = threading.RLock()  # It is taken before the store's lock, never after.
@@ -180,6 +184,7 @@ class WorkOnDisk(Disk):
             for stored in sorted(new, key=lambda stored: stored.note.fields["moment"]):
                 self._store.add_on_disk(stored.entry)
             self._seen.update(map(_name_of, notes))
+            self._by_note |= by_note(new)
             self._stamps |= stamps
         record_names(renamed)
         self._strike_off(superseded)
@@ -193,8 +198,9 @@ class WorkOnDisk(Disk):
 
     def load(self, entries: Iterable[Entry]) -> None:
         with self._turn:
-            self._notice_changes()
             for entry in entries:
+                if self._store.is_on_disk(entry):
+                    self._notice_change(self._stored[entry].note)
                 if self._store.is_on_disk(entry):
                     self._load(entry)
         self.tend()
@@ -202,7 +208,7 @@ class WorkOnDisk(Disk):
     def _load(self, entry: Entry) -> None:
         backend, stored = self._backend(), self._stored[entry]
         backend.require_no_fatal_error()
-        beside = [e for e, other in list(self._stored.items()) if other.note is stored.note]
+        beside = [other.entry for other in self._by_note[stored.note]]
         beside = [e for e in beside if self._store.is_on_disk(e) and bool(e.checkpoint) == bool(entry.checkpoint)]
         try:
             dump = stored.open_dump()
@@ -228,7 +234,10 @@ class WorkOnDisk(Disk):
         if not self._stored or not self._tending.acquire(blocking=False):
             return
         try:
-            self._notice_changes()
+            if (now := time.monotonic()) > self._watched_at + _WATCH_SECONDS:
+                self._watched_at = now
+                for note in list(self._by_note):
+                    self._notice_change(note)
             store = self._store
             with store.transaction():
                 off_disk = [entry for entry in self._stored if not store.is_on_disk(entry)]
@@ -247,21 +256,22 @@ class WorkOnDisk(Disk):
                     f"{note.directory} ({error.strerror}), and will be waiting again after a restart."
                 )
 
-    def _notice_changes(self) -> None:
+    def _notice_change(self, note: Note) -> None:
         """`gpuws free`, or another kernel of this notebook, may have taken some of the work."""
-        for note, group in by_note(list(self._stored.values())).items():
-            if self._stamps.get(note) == (stamps := note.stamps()):
-                continue
-            self._stamps[note] = stamps
-            note.read_again()
-            titles = set(note.titles)
-            with self._store.transaction():
-                for stored in group:
-                    if stored.title not in titles and self._store.is_on_disk(stored.entry):
-                        self._store.retire(stored.entry)
+        if self._stamps.get(note) == (stamps := note.stamps()):
+            return
+        self._stamps[note] = stamps
+        note.read_again()
+        titles = set(note.titles)
+        with self._store.transaction():
+            for stored in self._by_note.get(note, ()):
+                if stored.title not in titles and self._store.is_on_disk(stored.entry):
+                    self._store.retire(stored.entry)
+            if not titles:
+                self._by_note.pop(note, None)
 
     def leave(self) -> None:
-        self._stored, self._stamps, self._seen, self._looked_for = {}, {}, set(), None
+        self._stored, self._by_note, self._stamps, self._seen, self._looked_for = {}, {}, {}, set(), None
 
 
 def _name_of(note: Note) -> str:

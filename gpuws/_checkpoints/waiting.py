@@ -43,6 +43,7 @@ def survey(settings: WorkspaceSettings) -> list[Workspace]:
         # A name that is in memory too may be the same work, in a dump that is just being made or deleted.
         record_names(name_apart(workspace.on_disk, set()))
         name_apart(workspace.on_disk, {descriptions.outline_of(record).name for record in workspace.held.arrays})
+        workspace.on_disk.sort(key=lambda stored: stored.note.fields["moment"])
     return workspaces
 
 
