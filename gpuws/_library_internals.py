@@ -274,7 +274,7 @@ RELIANCES = {
     ),
     "Python's own unpickler": Reliance(
         "pickle",
-        _in("pickle", "_Unpickler.dispatch"),
+        _in("pickle", "_Unpickler.dispatch _Unpickler.pop_mark(metastack) _Unpickler.load_memoize(memo)"),
         "Only the unpickler that is written in Python lets a live container stand in for a stored one.",
         "gpuws cannot be imported",
     ),
@@ -286,6 +286,7 @@ RELIANCES = {
     ),
 }
 _NEEDED_TO_STORE = [(key, *name.split(":")) for key, each in RELIANCES.items() for name in each.needed_to_store]
+_known_to_fit: set[str] = set()  # Every recording asks about each of its classes.
 
 
 def _is_there(name: str) -> bool:
@@ -293,10 +294,11 @@ def _is_there(name: str) -> bool:
     module, _, path = name.partition(":")
     try:
         found = operator.attrgetter(path)(sys.modules[module])
-        code = inspect.unwrap(found).__code__ if used else None
     except (AttributeError, KeyError):
         return False
-    return code is None or used in code.co_names or used in code.co_consts
+    code = getattr(inspect.unwrap(found), "__code__", None) if used else None
+    # Other libraries patch these too, as torch.compile does Module.__init__. Their code says nothing of the original.
+    return code is None or code.co_qualname != path or used in code.co_names or used in code.co_consts
 
 
 def missing_names(key: str) -> list[str]:
@@ -319,6 +321,8 @@ def problem_with(key: str) -> str | None:
 def why_unstorable(kind: type) -> str | None:
     """An object that could not be made again is refused now, while the live one still works."""
     for key, module, name in _NEEDED_TO_STORE:
-        if issubclass(kind, library_class(module, name)) and (problem := problem_with(key)):
-            return problem
+        if key not in _known_to_fit and issubclass(kind, library_class(module, name)):
+            if problem := problem_with(key):
+                return problem
+            _known_to_fit.add(key)
     return None

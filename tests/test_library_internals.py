@@ -1,8 +1,12 @@
 """What gpuws relies on in other libraries, and what it leaves as it found it."""
 
+import importlib
 import json
+import threading
 
 from harness import require
+
+from gpuws._library_internals import fits
 
 IMPORT_ALL = """
 import importlib, importlib.util, json
@@ -45,12 +49,19 @@ def test_the_audit_hook_is_not_installed_before_an_evaluation(lab):
     assert k.value("len(hooks)") == 1
 
 
-def test_a_table_is_refused_if_pandas_no_longer_fits(sh):
+def test_a_table_is_refused_if_pandas_no_longer_fits(k):
     require("pandas")
-    sh.run("import pandas as pd", "table = pd.DataFrame({'a': [1]})")
-    sh.run("internals_of_pandas = sys.modules.pop('pandas._libs.internals')")
-    try:
-        assert "relies on pandas._libs.internals" in sh.refusal("%gpu --keep kept = table.copy()")
-    finally:
-        sh.run("sys.modules['pandas._libs.internals'] = internals_of_pandas")
-    assert "created" in sh.run("%gpu --keep kept = table.copy()")
+    k.run("import sys, pandas as pd", "table = pd.DataFrame({'a': [1]})")
+    k.run("internals_of_pandas = sys.modules.pop('pandas._libs.internals')")
+    assert "relies on pandas._libs.internals" in k.refusal("%gpu --keep kept = table.copy()")
+    k.run("sys.modules['pandas._libs.internals'] = internals_of_pandas")
+    assert "created" in k.run("%gpu --keep kept = table.copy()")
+
+
+def test_a_function_that_another_library_has_patched_still_fits(monkeypatch):
+    run = threading.Thread.run
+    importlib.import_module("concurrent.futures.thread")
+    monkeypatch.setattr(threading.Thread, "run", lambda self: run(self))
+    assert fits("idle threads")
+    monkeypatch.delattr(threading.Thread, "run")
+    assert not fits("idle threads")
