@@ -1,10 +1,14 @@
 """Telling the user's code from a library's, and digesting it so that only real edits show."""
 
+import bisect
+import dis
 import functools
+import inspect
 import os
+import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -16,6 +20,7 @@ _LIBRARY_PREFIXES = (
 )
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library_file(filename: str) -> bool:
     installed = f"site-packages{os.sep}" in filename or f"dist-packages{os.sep}" in filename
     return installed or filename.startswith((*_LIBRARY_PREFIXES, "<frozen", "<__array_function__"))
@@ -52,17 +57,37 @@ def users_modules(names: Iterable[str]) -> list[tuple[str, ModuleType]]:
     return [(name, sys.modules[name]) for name in sorted(names) if name in sys.modules and not is_library_module(name)]
 
 
-def _constant_text(constant: object) -> str:
+def _constant_text(constant: object, digest: Callable[[CodeType], str]) -> str:
     if isinstance(constant, CodeType):
-        return code_digest(constant)
+        return digest(constant)
     if isinstance(constant, frozenset):  # Its order differs from process to process.
-        return repr(sorted(map(_constant_text, constant)))
+        return repr(sorted(_constant_text(item, digest) for item in constant))
     return repr(constant)
 
 
 @functools.lru_cache(maxsize=4096)
 def code_digest(code: CodeType) -> str:
     """Leaves out file names and line numbers, so that running a cell again is not an edit."""
-    constants = [_constant_text(constant) for constant in code.co_consts]
+    constants = [_constant_text(constant, code_digest) for constant in code.co_consts]
     parts = (code.co_code, code.co_names, code.co_varnames, code.co_argcount, constants)
+    return xxhash.xxh3_64_hexdigest(ascii(parts).encode())
+
+
+@functools.lru_cache(maxsize=4096)
+def logic_digest(code: CodeType) -> str:
+    """Also leaves out docstrings, and the traces that layout leaves in bytecode."""
+    steps: list[tuple[int, str, Any]] = []
+    for each in dis.get_instructions(code):
+        if each.opname == "STORE_NAME" and each.argval in ("__doc__", "__firstlineno__"):
+            steps.pop()
+        elif len(fused := re.findall("(?:LOAD|STORE)_FAST", each.opname)) == 2:  # Python fuses two on one line.
+            steps += [(each.offset, *pair) for pair in zip(fused, each.argval, strict=True)]
+        elif each.opcode in dis.hasconst:
+            steps.append((each.offset, each.opname, _constant_text(code.co_consts[each.arg or 0], logic_digest)))
+        elif each.opname not in ("NOP", "EXTENDED_ARG"):
+            steps.append((each.offset, each.opname.removesuffix("_BORROW"), each.argval))
+    position = functools.partial(bisect.bisect_left, [offset for offset, _, _ in steps])
+    body = [(name, position(argument) if dis.opmap[name] in dis.hasjrel else argument) for _, name, argument in steps]
+    handlers = [list(map(position, entry[:3])) for entry in vars(dis.Bytecode(code))["exception_entries"]]
+    parts = (body, handlers, inspect.getargs(code), code.co_argcount, code.co_posonlyargcount)
     return xxhash.xxh3_64_hexdigest(ascii(parts).encode())

@@ -137,13 +137,13 @@ def test_the_random_state_comes_back(sh):
 
 
 def test_a_label_keeps_the_copy_before_it(sh):
-    sh.run("%gpu --keep x = xp.zeros(1 << 19)", "%gpu --keep y = [0]", "%gpu unkept = [0]")
+    sh.run("%gpu --keep x = xp.zeros(1 << 19)", "%gpu --keep y = xp.zeros(1)", "%gpu unkept = xp.zeros(1)")
     for _ in range(4):
         sh.run("x += 1; y += 1; unkept += 1", "%gpu checkpoint")
     sh.run("%gpu checkpoint --label 'only y' y")
     assert sh.value(LABELS) == ["latest~1", "latest", "only y"]
     assert sh.value("settled().device_bytes") == (4 + 2 + 2 * 6 + 2) << 20
-    assert "checkpoint latest~1: x, y; 4.0 MiB on the device" in sh.run("%gpu ls")
+    assert "checkpoint latest~1: x, y; 4.0 MiB " in sh.run("%gpu ls")
     sh.run("%gpu rollback --label latest~1 x")
     assert sh.value("float(x[0]), int(y[0]), int(unkept[0])") == (3, 4, 4)
     sh.run("%gpu rollback x")  # The newest that has it.
@@ -164,9 +164,12 @@ def test_a_rebuilt_or_freed_entry_comes_back_protected(trained):
         "%gpu --keep x = xp.zeros(3)", "%gpu --keep clean = xp.ones(3)", "x += 1; before = total(*model.parameters())"
     )
     trained.run(
-        "%gpu checkpoint", "%gpu free opt schedule clean", "%gpu --fresh model = mlp(3)", "%gpu --fresh x = [5]"
+        "%gpu checkpoint",
+        "%gpu free opt schedule clean",
+        "%gpu --fresh model = mlp(3)",
+        "%gpu --fresh x = xp.full(1, 5)",
     )
-    trained.run("%gpu rollback")
+    trained.run("%gpu rollback --label latest")
     assert trained.value("total(*model.parameters()) == before, x.tolist(), schedule.optimizer is opt") == (
         True,
         [1] * 3,
@@ -223,7 +226,7 @@ MISTAKES = [
 
 def test_mistakes_are_refused_and_change_nothing(sh):
     assert "Nothing is kept" in sh.refusal("%gpu checkpoint") and "no checkpoint" in sh.refusal("%gpu rollback")
-    sh.run("%gpu --keep x = [1]", "%gpu checkpoint", "x += 1")
+    sh.run("%gpu --keep x = xp.ones(1)", "%gpu checkpoint", "x += 1")
     for cell, expected in MISTAKES:
         assert expected in sh.refusal(cell), cell
     assert sh.value(f"x.tolist(), {LABELS}") == ([2], ["latest"])

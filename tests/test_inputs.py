@@ -2,16 +2,15 @@
 
 import contextlib
 import json
-import sys
-from pathlib import Path
 
 import pytest
 from harness import require
 
 from gpuws._declare import recipe
 from gpuws._inputs import signature
+from gpuws._inputs.comparison import Differences
 from gpuws._inputs.declared_inputs import Survey
-from gpuws._inputs.signature import Differences, Signature
+from gpuws._inputs.signature import Signature
 from gpuws._memory.host import HostBackend
 
 pytestmark = pytest.mark.xdist_group("frameworks")
@@ -57,29 +56,19 @@ def test_an_edit_in_place_rebuilds_and_an_equal_copy_does_not(sh, library, setup
     assert status(sh.run(DECLARATION)) == "reused"
 
 
-def test_a_kept_entry_is_out_of_date_after_an_edit_and_rebuilt_after_a_rebinding(sh):
-    declaration = "%gpu --keep x = anything(v)"
-    sh.run(PRELUDE, "v = [1, Box(n=1)]", declaration, "v = copy.deepcopy(v)", declaration)
-    assert status(sh.run("v[1].n = 2", declaration)).startswith("reused")
-    assert sh.value("row('x').out_of_date") == "v changed"
-    assert status(sh.run("v[1].n = 1", declaration)) == "reused"
-    assert status(sh.run("v[1] = Box(n=3)", declaration)) == "rebuilt (v changed)"
-    assert status(sh.run("v[0] = 2", declaration)) == "rebuilt (v changed)"
-
-
 def test_an_object_that_cannot_be_taken_apart_spoils_nothing_beside_it(sh):
     sh.run(
         PRELUDE, "class Other(Box): pass\nshared = [1]; v = [Other(a=shared, guard=threading.Lock()), Box(a=shared)]"
     )
-    assert status(sh.run(DECLARATION, DECLARATION)) == "reused (v not checked)"
+    assert status(sh.run(DECLARATION, DECLARATION)) == "rebuilt (v cannot be compared)"
     assert status(sh.run("shared.append(2)", DECLARATION)) == "rebuilt (v changed)"
 
 
-def test_a_model_with_a_hook_that_cannot_be_pickled_is_compared_and_marked(sh):
+def test_a_model_with_a_hook_that_cannot_be_pickled_is_compared_as_far_as_it_can_be(sh):
     require("torch")
     sh.run(PRELUDE, MODEL, "def hook(lock): return lambda *_: lock and None")
     sh.run("v.register_forward_hook(hook(threading.Lock()));", DECLARATION)
-    assert status(sh.run(DECLARATION)) == "reused (v not checked)"
+    assert status(sh.run(DECLARATION)) == "rebuilt (v cannot be compared)"
     assert status(sh.run("v[0].bias.data += 1", DECLARATION)) == "rebuilt (v changed)"
 
 
@@ -88,8 +77,7 @@ def test_code_that_an_object_holds_is_followed(sh):
     sh.run(DECLARATION)
     assert status(sh.run("n = 2", DECLARATION)) == "rebuilt (n changed)"
     assert status(sh.run("m = 2", DECLARATION)) == "rebuilt (m changed)"
-    assert status(sh.run("v.f = lambda: m + 1", DECLARATION)).startswith("reused")
-    assert sh.value("row('x').out_of_date") == "v changed"
+    assert status(sh.run("v.f = lambda: m + 1", DECLARATION)) == "rebuilt (v changed)"
 
 
 def test_comparing_runs_only_pickling_methods(sh):
@@ -103,7 +91,7 @@ def test_comparing_runs_only_pickling_methods(sh):
 def test_a_generator_inside_an_object_is_judged_by_its_draws(sh):
     cell = "v = Box(rng=np.random.default_rng({}))\n%gpu x = anything(v) * (lambda box: box.rng.random(2))(v).sum()"
     assert status(sh.run(PRELUDE, cell.format(0), cell.format(0))) == "reused"
-    assert status(sh.run(cell.format(1))) == "rebuilt (generator 1 in v changed)"
+    assert status(sh.run(cell.format(1))) == "rebuilt (the seed of generator 1 in v changed)"
 
 
 GRID = """
@@ -208,7 +196,7 @@ def test_after_a_restart_another_object_counts_as_changed_contents():
     source = "class Box: pass\nv = Box(); v.n = {}"
     old = stored_by_another_process("x = f(v)", namespace_after(source.format(1)))
     assert differences(old, namespace_after(source.format(1))) == Differences()
-    assert differences(old, namespace_after(source.format(2))) == Differences(mutated=["v"])
+    assert differences(old, namespace_after(source.format(2))) == Differences(changed=["v"], other_data={"v": True})
 
 
 def test_of_a_class_whose_instances_are_held_only_construction_counts():
@@ -216,7 +204,7 @@ def test_of_a_class_whose_instances_are_held_only_construction_counts():
     options = {"live_classes": {("__main__", "Net")}}
     old = stored_by_another_process("x = Net()", namespace_after(source.format(1, 1)), **options)
     assert differences(old, namespace_after(source.format(1, 2)), **options) == Differences()
-    assert differences(old, namespace_after(source.format(2, 1)), **options) == Differences(edited=["Net"])
+    assert differences(old, namespace_after(source.format(2, 1)), **options) == Differences(changed=["Net"])
 
 
 def test_an_input_that_the_caller_compares_is_not_opened():
@@ -224,18 +212,3 @@ def test_an_input_that_the_caller_compares_is_not_opened():
     with surveyed("x = f(v.parameters())", namespace, unopened_keys={"v.parameters"}) as survey:
         assert survey.unopened["v.parameters"].value is namespace["v"] and not survey.readings
     assert namespace["opened"] == []
-
-
-RELEASED = json.loads(Path(__file__).with_name("signatures_v1.json").read_text())  # From the first release.
-
-
-@pytest.mark.parametrize("case", RELEASED["cases"], ids=lambda case: case["signature"]["text"])
-def test_a_signature_of_the_first_release_still_tells_changed_from_unchanged(case):
-    old = Signature.from_json(case["signature"])
-    namespace = namespace_after(f"{RELEASED['imports']}\n{case['setup']}")
-    found = differences(old, namespace)
-    assert found.changed == found.mutated == []
-    if list(sys.version_info[:2]) == RELEASED["python"]:  # Code is digested by its bytecode.
-        assert found == Differences(unchecked=case["unchecked"])
-    exec(case["change"], namespace)
-    assert differences(old, namespace).changed

@@ -16,7 +16,8 @@ LAYERS = [
     {"_native", "_cluster"},
     {"_api"},
     {"_sharing"},
-    {"_declare", "_checkpoints"},
+    {"_declare"},
+    {"_checkpoints"},
     {"_objects"},
     {"_reclaim"},
     {"_report"},
@@ -26,6 +27,7 @@ LAYERS = [
     {"_files"},
     {"_transfer"},
     {"_memory", "_keeper"},
+    {"_library_internals"},
     {"_errors", "_origins"},
     {"_units", "_process", "_progress"},
 ]

@@ -28,25 +28,10 @@ def is_resident(nb, name):
 # What is held as an object.
 
 
-@pytest.mark.parametrize(
-    ("expression", "dropped"),
-    [
-        ("pandas.DataFrame({'a': [1.0, 2]})", "the index, the column labels"),
-        ("pandas.Series([1.0], name='n')", "the index, the name"),
-        ("{'part': pandas.Series([1.0])}", "the index"),
-        ("torch.ones(3, requires_grad=True)", "requires_grad"),
-        ("[np.ma.masked_array([1, 2], [0, 1])]", "the mask"),
-        ("dict.fromkeys('ab', torch.ones(3))", "the ties between its tensors"),
-    ],
-)
-def test_a_conversion_says_what_it_drops_and_the_flag_keeps_it(nb, expression, dropped):
-    require("pandas")
-    said = f"converting dropped {dropped}; --object keeps it as it is"
-    assert said in nb.run("import pandas", f"%gpu x = {expression};")
-    assert said in nb.run(f"y = {expression}", "%gpu keep y")
-    assert "--object was added" in nb.run(f"%gpu --object x = {expression}")
-    assert "dropped" not in nb.run(f"z = {expression}", "%gpu keep --object z")
-    assert nb.value(f"type(x) is type(z) is type({expression})")
+def test_the_flag_changes_nothing_for_a_value_that_stays_what_it_is(nb):
+    nb.run("%gpu --keep --object t = torch.ones(3)", "t += 1")
+    assert "reused" in nb.run("%gpu --keep t = torch.ones(3)")
+    assert nb.run("%gpu --object a = np.ones(3)", "%gpu a = np.ones(3)").endswith("rebuilt (--object was taken away)")
 
 
 @pytest.mark.parametrize("slip", ["None", "'text'", "mlp", "nn.Linear"])
@@ -151,7 +136,8 @@ def test_keep_all_takes_a_training_run_as_it_is(nb):
     said = nb.run("%gpu keep --all")
     assert "skipped stuck: stuck[1] is a lock" in said
     assert set(nb.value("[name for name in ws if row(name).kept]")) == {
-        *("model", "opt", "X", "TOKENS", "array", "view", "alone")
+        *("model", "opt", "X", "TOKENS", "array", "view", "alone"),
+        *("DEVICE", "text", "expected", "ids"),
     }
     assert nb.value("ids == (id(model), id(opt), id(X))") and is_resident(nb, "model") and is_resident(nb, "opt")
     assert nb.value("row('model').nbytes == row('opt').shared_bytes == size(model)")
@@ -336,24 +322,15 @@ def test_an_optimizer_is_rebuilt_for_other_parameters_or_flags(nb, change):
 
 @pytest.mark.parametrize(
     ("way_on", "moments"),
-    [("opt.add_param_group({'params': model[3].parameters()})", 4), ("%gpu refresh --fresh opt", 0)],
+    [("opt.add_param_group({'params': model[3].parameters()})", 4), ("%gpu free opt", 0)],
 )
 def test_a_trained_and_kept_optimizer_is_not_rebuilt_and_both_ways_on_work(nb, way_on, moments):
     nb.run(MODEL, OPTIMIZER, "%gpu keep opt", "train(model, opt); model.append(nn.Linear(4, 2).to(DEVICE));")
     refusal = nb.refusal(OPTIMIZER)
-    assert "opt.param_groups" in refusal and "%gpu refresh --fresh opt" in refusal
+    assert "opt.param_groups" in refusal and "%gpu free opt " in refusal
     status = nb.run(way_on, OPTIMIZER)
-    assert "reused" in status and "out of date" not in status
+    assert ("reused" if moments else "created") in status and "out of date" not in status
     assert nb.value("(parameters_of(opt) == set(map(id, model.parameters())), len(opt.state))") == (True, moments)
-
-
-def test_a_declaration_that_changes_its_input_says_so_and_is_not_evaluated_twice(nb):
-    nb.run("def adapt(m, width): m.append(nn.Linear(4, width).to(DEVICE)); return nn.Sequential(m)", MODEL)
-    assert "it changed model" in nb.run("%gpu adapted = adapt(model, 2);")
-    assert all("reused" in nb.run(line) for line in (MODEL, "%gpu adapted = adapt(model, 2)"))
-    assert "Rebuild model and adapted together" in nb.refusal("%gpu adapted = adapt(model, 3)")
-    assert "rebuilt" in nb.run("%gpu --fresh model = mlp()", "%gpu adapted = adapt(model, 3)")
-    assert nb.value("(len(model), adapted[0] is model, model[3].out_features)") == (4, True, 3)
 
 
 def test_an_entry_that_wraps_itself_is_neither_reloaded_nor_wrapped_twice(nb):

@@ -14,68 +14,60 @@ def statuses(text):
 
 @pytest.fixture
 def edited(sh):
-    """`make` has been edited, and the declaration of `a` run again."""
+    """`make` has been edited, and the declaration of `a` run again, but not those of `b` and `c`."""
     sh.run(MAKE.format(1), CHAIN, MAKE.format(5), "%gpu a = make();")
     return sh
 
 
-def test_it_passes_to_what_was_declared_from_the_entry_and_is_said_after_a_semicolon(edited):
-    assert edited.value(MARKS) == {
-        "a": "make changed",
-        "b": "declared from a, which is out of date",
-        "c": "declared from b, which is out of date",
-    }
-    said = statuses(edited.run(CHAIN))
-    assert list(said) == ["a", "b", "c"]
-    assert said["a"] == "reused (out of date: make changed; %gpu refresh rebuilds)"
-    assert "out of date: make changed" in edited.run("%gpu ls")
+def test_it_passes_to_all_that_was_declared_from_the_entry(edited):
+    assert edited.value(MARKS) == {"b": "a was rebuilt", "c": "declared from b, which is out of date"}
+    assert "out of date: a was rebuilt" in edited.run("%gpu ls")
+    assert edited.run(CHAIN) == ""
+    assert edited.value(f"({MARKS}, c.tolist())") == ({}, [12])
 
 
 @pytest.mark.parametrize(
     ("setup", "expression"),
     [("view = a[1:]", "view + 1"), ("both = [a, other]", "xp.stack(both)"), ("def f(): return a + 1", "f()")],
 )
-def test_a_new_entry_inherits_it_however_it_reaches_the_source(edited, setup, expression):
-    assert "created (out of date: declared from a" in edited.run(setup, f"%gpu d = {expression};")
+def test_an_entry_is_marked_however_it_reaches_its_source(edited, setup, expression):
+    edited.run(setup, f"%gpu d = {expression}", MAKE.format(7), "%gpu a = make()")
+    assert edited.value(MARKS)["d"] == "a was rebuilt"
 
 
-def test_undoing_the_edit_ends_it(edited):
-    assert edited.run(MAKE.format(1), "%gpu a = make();") == ""
+def test_no_declaration_returns_an_entry_that_is_out_of_date(edited):
+    assert statuses(edited.run("%gpu c = b[:1] * 2\n%gpu d = b + 1")) == {"c": "reused", "d": "created"}
+    assert list(edited.value(MARKS)) == ["b"]
+    edited.run("del a")
+    assert edited.attempt("%gpu b = a + 1").error == "NameError"
+
+
+def test_undoing_the_edit_ends_it_when_the_line_runs(edited):
+    assert statuses(edited.run(MAKE.format(1), "%gpu a = make();", "%gpu b = a + 1")) == {"b": "reused"}
     assert edited.value(MARKS) == {}
 
 
-def test_it_lasts_while_the_edited_code_is_not_there_to_compare(edited):
-    assert "out of date: make changed" in edited.run("del make", "%gpu a = make();")
-
-
-def test_rebuilding_the_source_leaves_the_rest_out_of_date_until_they_are_run(edited):
-    edited.run("%gpu --fresh a = make()")
-    assert edited.value(MARKS) == {"b": "a was rebuilt", "c": "declared from b, which is out of date"}
-    assert edited.run(CHAIN) == ""
-    assert edited.value(f"({MARKS}, c.tolist())") == ({}, [12])
-
-
-def test_an_entry_that_steps_on_from_itself_stays_out_of_date(edited):
-    assert "the earlier a was out of date" in edited.run("%gpu a = a + 1;")
-    assert statuses(edited.run("%gpu refresh a"))["a"].startswith("passed over, as it reads itself")
-    assert edited.value("a.tolist()") == [2, 2]
+def test_an_entry_that_steps_on_from_itself_is_not_refreshed(edited):
+    edited.run("%gpu b = b + a", MAKE.format(7), "%gpu a = make()")
+    assert statuses(edited.run("%gpu refresh b"))["b"].startswith("passed over, as it reads itself")
+    assert edited.value("b.tolist()") == [7, 7]
 
 
 def test_refresh_rebuilds_sources_first(edited):
-    edited.run("%gpu b = a + 2", "%gpu --fresh c = b[:1] * 2", "%gpu b = a + 2")
+    edited.run("%gpu b = a + 2", "%gpu --fresh c = b[:1] * 2", "%gpu b = a + 2", MAKE.format(6))
     said = statuses(edited.run("%gpu refresh"))
     assert list(said.items()) == [
         ("a", "rebuilt (make changed)"),
         ("b", "rebuilt (a changed)"),
         ("c", "rebuilt (b[:1] changed)"),
     ]
-    assert edited.value(f"({MARKS}, c.tolist())") == ({}, [14])
+    assert edited.value(f"({MARKS}, c.tolist())") == ({}, [16])
     assert edited.run("%gpu refresh") == "nothing is out of date"
     assert statuses(edited.run("%gpu a = make()")) == {"a": "reused"}
 
 
 def test_refresh_with_a_name_takes_its_sources_along_and_nothing_else(edited):
-    assert list(statuses(edited.run("%gpu refresh b"))) == ["a", "b"]
+    assert list(statuses(edited.run(MAKE.format(6), "%gpu refresh b"))) == ["a", "b"]
     assert edited.value(MARKS) == {"c": "b was rebuilt"}
     assert edited.value("ws.refresh('other', 'c')") == {"other": "up to date", "c": "rebuilt (b[:1] changed)"}
 
@@ -104,13 +96,13 @@ def test_refresh_passes_over_work_unless_fresh(edited):
     edited.run("%gpu keep b", "b += 100")
     said = statuses(edited.run("%gpu refresh"))
     assert said["b"].startswith("passed over, as b is kept and has been modified: %gpu refresh --fresh b")
-    assert (edited.value("b.tolist()"), sorted(edited.value(MARKS))) == ([102, 102], ["b", "c"])
+    assert (edited.value("b.tolist()"), sorted(edited.value(MARKS))) == ([102, 102], ["b"])
     edited.run("%gpu refresh --fresh")
     assert edited.value(f"({MARKS}, c.tolist(), row('b').kept)") == ({}, [12], True)
 
 
 def test_refresh_does_not_overwrite_a_variable_that_was_rebound(edited):
-    edited.run("%gpu keep a", "a = 'mine'")
+    edited.run("%gpu keep a", "a = 'mine'", MAKE.format(6))
     assert "the variable a now holds something else" in edited.run("%gpu refresh a")
     assert edited.value("a") == "mine"
 
@@ -118,44 +110,32 @@ def test_refresh_does_not_overwrite_a_variable_that_was_rebound(edited):
 def test_a_failure_during_refresh_leaves_the_entries_as_they_were(edited):
     edited.run(MAKE.format("1 / 0"))
     assert edited.attempt("%gpu refresh").error == "ZeroDivisionError"
-    assert (edited.value("a.tolist()"), sorted(edited.value(MARKS))) == ([1, 1], ["a", "b", "c"])
+    assert (edited.value("a.tolist()"), sorted(edited.value(MARKS))) == ([5, 5], ["a", "b", "c"])
 
 
-def test_a_kept_entry_outlasts_a_change_in_an_object_until_it_is_refreshed(sh):
-    cell = "%gpu --keep baseline = model.run()\n%gpu latest = model.run()\n%gpu gain = latest - baseline"
-    sh.run("class Model:\n    def run(self): return xp.full(2, self.w)\nmodel = Model(); model.w = 1", cell)
-    said = statuses(sh.run("model.w = 3", cell))
-    assert said["baseline"].startswith("reused (out of date: model changed") and said["latest"].startswith("rebuilt")
-    assert sh.value(f"(sorted({MARKS}), gain.tolist())") == (["baseline", "gain"], [2, 2])
-    sh.run("%gpu refresh")
-    assert sh.value(f"({MARKS}, gain.tolist())") == ({}, [0, 0])
+def test_refresh_leaves_alone_what_is_evaluated_once(sh):
+    sh.run(MAKE.format(1), "%gpu --once a = make()\n%gpu b = make()\n%gpu --once c = b + 1", MAKE.format(5))
+    assert statuses(sh.run("%gpu refresh")) == {"b": "rebuilt (make changed)"}
+    assert sh.value(f"({MARKS}, a.tolist(), c.tolist())") == ({}, [1, 1], [2, 2])
 
 
 def test_bad_refresh_lines_are_refused(edited):
     assert "nothing called never_declared" in edited.refusal("%gpu refresh never_declared")
-    assert "The flags here are --fresh" in edited.refusal("%gpu refresh --all")
-    assert edited.complete("%gpu refresh ") == [f"%gpu refresh {word}" for word in ("--fresh", "a", "b", "c")]
-
-
-def test_the_setting_rebuilds_instead_but_still_protects_work(sh):
-    sh.run("%config GPUWorkspace.on_code_change = 'rebuild'", MAKE.format(1), "%gpu --keep a = make()", MAKE.format(2))
-    assert statuses(sh.run("%gpu a = make()")) == {"a": "rebuilt (make changed)"}
-    sh.run("a += 1", MAKE.format(3))
-    assert "a is kept and has been modified" in sh.refusal("%gpu a = make()")
-    assert "Set it to reuse or rebuild" in sh.attempt("ws.on_code_change = 'never'").traceback
+    assert "--fresh" in edited.refusal("%gpu refresh --all")
+    assert edited.complete("%gpu refresh ") == [f"%gpu refresh {word}" for word in ("--fresh", "b", "c")]
 
 
 @pytest.mark.parametrize("crash", [False, True])
 def test_it_lasts_over_a_restart_and_refresh_needs_only_the_definitions(lab, crash):
     kernel = lab.kernel()
-    kernel.run(MAKE.format(1), CHAIN, "%gpu keep a b c other", "%gpu d = b + other\n%gpu keep d")
+    kernel.run(MAKE.format(1), CHAIN, "%gpu keep a b c other", "step = 1\n%gpu --keep d = b + other * step")
     kernel.run(MAKE.format(5), "%gpu a = make();")
     marks = kernel.value(MARKS)
     kernel.restart(crash)
     kernel.run(PRELUDE)
-    assert kernel.value(MARKS) == marks and len(marks) == 4
-    assert "it needs make, which the notebook has not defined yet" in kernel.run("%gpu refresh a")
-    kernel.run(MAKE.format(5), "%gpu refresh")
+    assert kernel.value(MARKS) == marks and len(marks) == 3
+    assert "it needs step, which the notebook has not defined yet" in kernel.run("%gpu refresh d")
+    kernel.run(MAKE.format(5), "step = 1", "%gpu refresh")
     assert kernel.value(f"({MARKS}, c.tolist(), d.tolist())") == ({}, [12], [7, 7])
 
 

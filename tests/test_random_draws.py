@@ -60,39 +60,87 @@ def run_all(runner, source, seed=0):
 
 def test_a_second_run_all_gives_what_the_first_did(sh, source):
     _, first = run_all(sh, source)
-    assert run_all(sh, source) == (["reused", "reused"], first)
+    statuses, second = run_all(sh, source)
+    # The state of that generator is too large to record, so only drawing again can move it on.
+    assert second == first and (statuses == ["reused"] * 2 or source == ON_THE_DEVICE["cupy variable"])
     assert len(set(map(tuple, first))) == 3
 
 
 def test_declaring_changes_no_draw(sh, source):
-    if source == ON_THE_DEVICE["cupy variable"]:
-        pytest.skip("its state is too large to record, so a declaration reseeds it")
     _, declared = run_all(sh, source)
     sh.run(source.seed.format(0) + ";")
     assert declared == [sh.value(f"({source.draw}).tolist()") for _ in range(3)]
 
 
-def test_an_earlier_draw_is_said_and_is_never_drawn_again(sh, source):
+def test_running_the_line_again_reuses_the_draw(sh, source):
+    declaration = f"%gpu x = {source.draw}"
+    sh.run(source.seed.format(0) + ";", declaration)
+    first = sh.value("x.tolist()")
+    assert [status(sh.run(f"{source.draw};", declaration)) for _ in range(2)] == [EARLIER_DRAW] * 2
+    assert sh.value("x.tolist()") == first
+
+
+def test_a_draw_that_is_taken_out_above_gives_the_numbers_of_a_clean_run(sh, source):
     seed, declaration = source.seed.format(0) + ";", f"%gpu x = {source.draw}"
     sh.run(seed, f"{source.draw};", declaration)
+    assert "would draw other numbers" in sh.run(seed, declaration)
+    ours = sh.value(f"[x.tolist(), ({source.draw}).tolist()]")
+    sh.run(seed)
+    assert ours == [sh.value(f"({source.draw}).tolist()") for _ in range(2)]
+
+
+def test_an_earlier_draw_with_work_in_it_is_kept_and_is_never_drawn_again(sh, source):
+    seed, declaration = source.seed.format(0) + ";", f"%gpu --keep x = {source.draw}"
+    sh.run(seed, f"{source.draw};", declaration, "first = x.tolist(); x += 1")
     later = []
     for _ in range(2):  # The generator now stands one draw before the entry's.
-        assert status(sh.run(seed, declaration)) == EARLIER_DRAW
+        assert sh.run(seed, declaration).endswith(EARLIER_DRAW.removeprefix("reused"))
         later.append([sh.value(f"({source.draw}).tolist()") for _ in range(3)])
-    assert later[0] == later[1] and sh.value("x.tolist()") not in later[0]
-    assert status(sh.run(declaration)) == EARLIER_DRAW
-    assert sh.value("row('x').out_of_date") is None
+    assert later[0] == later[1] and sh.value("first") not in later[0]
 
 
-def test_another_seed_is_never_passed_over(sh, source):
+def test_another_seed_rebuilds_or_asks(sh, source):
     _, first = run_all(sh, source)
     statuses, second = run_all(sh, source, seed=1)
-    if source.is_variable:
-        assert all(each.startswith("rebuilt (") for each in statuses) and second[0] != first[0]
-    else:
-        assert all(each.startswith("reused (out of date: ") and "another seed" in each for each in statuses)
+    assert all(each.startswith("rebuilt (the seed of ") for each in statuses) and second[0] != first[0]
     assert run_all(sh, source)[1] == first
-    assert sh.value("row('train').out_of_date") is None
+    sh.run("train += 1", source.seed.format(2) + ";")
+    assert "the seed of" in sh.refusal(f"%gpu --keep train = {source.draw}")
+    sh.run("%gpu restore train", f"%gpu --keep train = {source.draw}")
+    assert run_all(sh, source, seed=2)[0][0].startswith("reused (modified")
+
+
+def test_a_seed_that_is_set_later_rebuilds_only_what_no_work_rests_on(lab):
+    cell = "\n".join(f"%gpu --keep {name} = np.random.rand(3)" for name in ("trained", "data", "loose"))
+    kernel = lab.kernel()
+    kernel.run(cell, "%gpu --keep model = data * 2", "trained += 1; model += 1; np.random.seed(42)")
+    said = list(map(status, kernel.run(cell, "np.random.seed(42)", cell).splitlines()))
+    assert said[0].startswith("reused (modified") and said[1] == EARLIER_DRAW
+    assert kernel.run("%gpu --keep model = data * 2").endswith("reused (modified; --fresh resets)")
+    kernel.restart()
+    kernel.run(PRELUDE, "%gpu free --all", "%gpu x = np.random.rand(3)")
+    assert (
+        status(kernel.run("np.random.seed(0)", "%gpu x = np.random.rand(3)")) == "rebuilt (numpy.random now has a seed)"
+    )
+    assert kernel.value("x.tolist() == np.random.RandomState(0).rand(3).tolist()")
+
+
+def test_a_checkpoint_changes_no_draw_and_a_rollback_repeats_them(sh, source):
+    if source.is_variable:
+        pytest.skip("a checkpoint has only the global generators")
+    start, draw = f"{source.seed.format(0)}\n{source.draw};", f"({source.draw}).tolist()"
+    sh.run("%gpu --keep x = xp.zeros(3)", start)
+    plain = [sh.value(draw) for _ in range(2)]
+    sh.run(start, "%gpu checkpoint")
+    assert [sh.value(draw) for _ in range(2)] == plain
+    assert "not put back" not in sh.run("%gpu rollback") and [sh.value(draw) for _ in range(2)] == plain
+
+
+@pytest.mark.gpu
+def test_a_rollback_says_when_cupys_generator_has_drawn_too_often_to_be_put_back(sh):
+    sh.run("%gpu --keep x = xp.zeros(3)", "xp.random.seed(0)\nfor _ in range(2001): xp.random.rand(2)")
+    assert "not put back" not in sh.run("%gpu checkpoint", "%gpu rollback")
+    assert "the generator of cupy.random:0 was not put back" in sh.run("xp.random.rand(2);", "%gpu rollback")
 
 
 @pytest.mark.parametrize("name", ["python", "numpy", "xp", "torch"])
@@ -114,21 +162,12 @@ def test_a_generator_that_is_only_copied_counts_by_its_seed(sh):
     declaration = "%gpu x = copy.deepcopy(rng).random(2)"
     sh.run("import copy; rng = np.random.default_rng(0)", declaration)
     assert status(sh.run("rng = np.random.default_rng(0)", declaration)) == "reused"
-    assert status(sh.run("rng = np.random.default_rng(1)", declaration)) == "rebuilt (rng changed)"
+    assert status(sh.run("rng = np.random.default_rng(1)", declaration)) == "rebuilt (the seed of rng changed)"
 
 
 def test_several_names_move_the_generator_once(sh):
     cell = "np.random.seed(0)\n%gpu a, b = np.random.rand(2, 3);\nprint(np.random.rand())"
     assert sh.run(cell) == sh.run(cell)
-
-
-def test_seeding_and_refreshing_gives_the_draws_of_the_new_seed(sh):
-    source = ON_THE_HOST["numpy"]
-    run_all(sh, source)
-    run_all(sh, source, seed=1)
-    sh.run("np.random.seed(1)", "%gpu refresh")
-    statuses, values = run_all(sh, source, seed=1)
-    assert (statuses, values) == (["reused"] * 2, sh.value("np.random.RandomState(1).randn(3, 3).tolist()"))
 
 
 @pytest.mark.parametrize("name", ["numpy variable", "xp", pytest.param("torch.cuda", marks=pytest.mark.gpu)])
@@ -149,6 +188,6 @@ def test_pytorchs_default_dtype_rebuilds_only_what_may_use_pytorch(sh):
     try:
         statuses = list(map(status, sh.run("torch.set_default_dtype(torch.float64)", cell).splitlines()))
         assert statuses == ["rebuilt (PyTorch's default dtype changed)", "reused"]
-        assert sh.value("t.dtype.name") == "float64" and sh.run(cell).count("reused") == 2
+        assert sh.value("str(t.dtype)") == "torch.float64" and sh.run(cell).count("reused") == 2
     finally:
         sh.run("torch.set_default_dtype(torch.float32)")

@@ -27,7 +27,7 @@ def test_spacing_quotes_and_comments_make_no_difference(sh):
 
 def test_a_semicolon_hides_the_status(sh):
     assert sh.run("%gpu x = xp.ones(3);") == sh.run("%gpu x = xp.ones(3) ;  # quiet") == ""
-    assert sh.run("%%gpu build y;\ny = [1]") == ""
+    assert sh.run("%%gpu build y;\ny = xp.ones(1)") == ""
     assert sh.value("list(ws)") == ["x", "y"]
 
 
@@ -62,7 +62,7 @@ class Model:
 def use(model): return model.build()
 def f(): model = Model(); return use(model)
 """
-DISPATCHED = "n = 3\n@functools.singledispatch\ndef f(v): return [0]\n@f.register(int)\ndef of_int(v): return [n]"
+DISPATCHED = "n = 3\n@functools.singledispatch\ndef f(v): return 0\n@f.register(int)\ndef of_int(v): return n"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_changed_file_rebuilds(sh, tmp_path, setup, expression):
     os.utime(tmp_path / "scan.npy", ns=(1, 1))
     assert status(sh.run(f"%gpu x = {expression}")) == "rebuilt (scan.npy changed)"
     (tmp_path / "scan.npy").unlink()
-    assert status(sh.run(f"%gpu x = {expression}")) == "reused (scan.npy is missing)"
+    assert sh.attempt(f"%gpu x = {expression}").error == "FileNotFoundError" and sh.value("'x' in ws")
 
 
 def test_a_new_file_in_a_listed_directory_rebuilds(sh, tmp_path):
@@ -201,7 +201,7 @@ def test_a_data_set_of_many_files_is_watched_by_directory(k, tmp_path):
     (tmp_path / "images").mkdir()
     for number in range(20_000):
         (tmp_path / "images" / f"picture-with-quite-a-long-name-{number}.raw").write_bytes(b"1")
-    declaration = "%gpu --keep x = [p.read_bytes()[0] for p in pathlib.Path('images').iterdir()]"
+    declaration = "%gpu --keep x = np.array([p.read_bytes()[0] for p in pathlib.Path('images').iterdir()])"
     assert k.run("import pathlib", declaration) == "x  (20000,) int64  156.2 KiB  created"
     assert "holding 1 entry" in k.run("%gpu doctor") and status(k.run(declaration)) == "reused"
     (tmp_path / "images" / "picture-with-quite-a-long-name-77.raw").write_bytes(b"22")
@@ -228,14 +228,15 @@ def test_a_read_only_memmap_counts_as_its_file(sh, tmp_path):
     assert status(sh.run("%gpu x = m[10:]")) == "rebuilt (m[10:] changed)"
 
 
-def test_an_uncomparable_object_is_known_by_identity(sh):
-    sh.run("class Frame:\n    def __reduce__(self): raise TypeError\n    def values(self): return [1, 2]")
-    sh.run("df = Frame()", "%gpu x = df.values()")
-    assert status(sh.run("%gpu x = df.values()")) == "reused (df not checked)"
-    assert status(sh.run("del df; df = Frame()", "%gpu x = df.values()")) == "rebuilt (df changed)"
-    sh.run("numbers = (i for i in range(9))", "%gpu y = next(numbers)")
-    assert status(sh.run("%gpu y = next(numbers)")) == "reused (numbers not checked)"
-    assert status(sh.run("%gpu z = eval('1')", "%gpu z = eval('1')")) == "reused (what eval() reads not checked)"
+def test_what_cannot_be_compared_rebuilds_unless_there_is_work(sh):
+    sh.run("class Frame:\n    def __reduce__(self): raise TypeError\n    def values(self): return xp.ones(2)")
+    sh.run("df = Frame()", "%gpu --keep x = df.values()")
+    assert status(sh.run("%gpu x = df.values()")) == "rebuilt (df cannot be compared)"
+    assert status(sh.run("x += 1", "%gpu x = df.values()")) == "reused (modified; --fresh resets) (df not checked)"
+    assert "not rebuilt (df changed)" in sh.run("df.rows = 3") + sh.refusal("%gpu x = df.values()")
+    sh.run("numbers = (i for i in range(9))", *["%gpu y = next(numbers)"] * 2)
+    assert sh.value("int(y)") == 1
+    assert status(sh.run(*["%gpu z = eval('1')"] * 2)) == "rebuilt (what eval() reads cannot be compared)"
 
 
 def test_inputs_are_not_kept_alive(sh):
@@ -244,15 +245,58 @@ def test_inputs_are_not_kept_alive(sh):
     assert sh.value("[ref() for ref in refs]") == [None, None]
 
 
-def test_edited_code_is_reported_and_not_rebuilt(sh):
-    sh.run("def make(): return xp.ones(3)", "%gpu x = make()")
+def test_edited_code_gives_the_new_value(sh):
+    sh.run("def make(): return xp.ones(3)", "%gpu --keep x = make()")
     sh.run("n = 5\ndef make(): return xp.ones(n)")
+    assert sh.run("%gpu x = make()") == "x  (5,) float64  40 B  rebuilt (make changed)"
+    assert status(sh.run("%gpu x = make()")) == "reused"
+
+
+TERSE = """
+def make(n=2):
+    class Sizes:
+        wide = 3
+    try: a, b = n, Sizes.wide
+    except KeyError: pass
+    for _ in range(2): a += b; b = a
+    return xp.ones((a, b), dtype="f4") if a else None
+"""
+WORDY = '''
+# It has moved down.
+def make(
+    n=2,
+):
+    """Make some ones."""
+    class Sizes:
+        """How many."""
+        wide = 3  # Columns.
+    try:
+        a, b = (
+            n,
+            Sizes.wide,
+        )
+    except KeyError:
+        pass
     for _ in range(2):
-        assert status(sh.run("%gpu x = make()")) == "reused (out of date: make changed; %gpu refresh rebuilds)"
-    assert sh.run("%gpu --fresh x = make()").startswith("x  (5,)")
+        a += b
+        b = a
+    return (
+        xp.ones((a, b), dtype='f4')
+        if a
+        else None
+    )
+'''
 
 
-def test_a_reloaded_module_is_reported_even_if_only_a_helper_changed(sh, tmp_path):
+def test_comments_docstrings_and_layout_are_no_change_to_code(sh):
+    assert status(sh.run(TERSE, "%gpu x = make()", WORDY, "%gpu x = make()")) == "reused"
+    for old, new in [("wide = 3", "wide = 4"), ("a += b", "a -= -b"), ("dtype='f4'", "order='F'"), ("Key", "OS")]:
+        sh.run(WORDY, "%gpu x = make()")
+        assert status(sh.run(WORDY.replace(old, new), "%gpu x = make()")) == "rebuilt (make changed)"
+    assert status(sh.run(*(f"%%gpu build y\n{code}\ny = make()" for code in (TERSE, WORDY)))) == "reused"
+
+
+def test_a_reloaded_module_rebuilds_even_if_only_a_helper_changed(sh, tmp_path):
     source = "import numpy\ndef size(): return {}\ndef make(): return numpy.ones(size())\n"
     (tmp_path / "edited.py").write_text(source.format(3))
     sh.run("sys.path.insert(0, os.getcwd()); import edited, importlib", "%gpu x = edited.make()")
@@ -260,13 +304,8 @@ def test_a_reloaded_module_is_reported_even_if_only_a_helper_changed(sh, tmp_pat
     build = "%%gpu build y\nfrom edited import make\ny = make()"
     assert status(sh.run(build, build)) == "reused"
     (tmp_path / "edited.py").write_text(source.format(40))
-    assert (
-        status(sh.run("importlib.reload(edited);", build))
-        == "reused (out of date: edited changed; %gpu refresh rebuilds)"
-    )
-    assert (
-        status(sh.run("%gpu x = edited.make()")) == "reused (out of date: edited.make changed; %gpu refresh rebuilds)"
-    )
+    assert status(sh.run("importlib.reload(edited);", build)) == "rebuilt (edited changed)"
+    assert sh.run("%gpu x = edited.make()") == "x  (40,) float64  320 B  rebuilt (edited.make changed)"
 
 
 def test_an_input_that_is_no_longer_defined_is_ignored(sh):
@@ -293,7 +332,7 @@ def test_a_kept_array_that_was_modified_is_never_rebuilt_without_fresh(sh):
     sh.run("n = 3", "%gpu --keep x = xp.zeros(n)", "n = 4")
     assert status(sh.run("%gpu --keep x = xp.zeros(n)")) == "rebuilt (n changed)"
     sh.run("x += 1; n = 5")
-    assert "(n changed). --fresh rebuilds" in sh.refusal("%gpu --keep x = xp.zeros(n)")
+    assert "so it was not rebuilt (n changed)" in sh.refusal("%gpu --keep x = xp.zeros(n)")
     assert "expression changed" in sh.refusal("%gpu x = xp.ones(1)")
     assert "in a loop" in sh.refusal("n = 4\nfor _ in range(2):\n    %gpu x = xp.zeros(n)")
     assert sh.value("x.tolist()") == [1] * 4
@@ -353,7 +392,8 @@ def test_reading_itself_excuses_only_the_array_that_is_read(sh):
 
 
 def test_a_method_or_a_dict_can_read_itself_and_a_kept_array_needs_no_variable(sh):
-    sh.run("class Sim:\n    def step(self): return u + 1\nsim = Sim()", "%gpu --keep u = [0]\n%gpu p = {'a': [0]}")
+    sh.run("class Sim:\n    def step(self): return u + 1\nsim = Sim()", "%gpu --keep u = xp.zeros(1)")
+    sh.run("%gpu p = {'a': xp.zeros(1)}")
     sh.run(*["%gpu u = sim.step()\n%gpu p = {key: a + 1 for key, a in p.items()}"] * 2)
     sh.run("%gpu u = u + 1", "del u", "%gpu u = u + 1")
     assert sh.value("(u.tolist(), p['a'].tolist())") == ([4], [2])
@@ -425,7 +465,7 @@ for i in range(2):
     a = twice(scratch)
 a += i
 n = n + 1
-b = {"n": [n]}
+b = {"n": xp.array([n])}
 """
 
 
@@ -445,7 +485,7 @@ def test_a_build_cell_reads_what_it_assigns_only_sometimes(sh):
 
 
 def test_xp_and_gpuws_are_in_scope_unless_the_user_has_bound_them(sh):
-    sh.run("del xp, gpuws", "%gpu x = [(lambda: xp is gpuws.xp)()]")
+    sh.run("del xp, gpuws", "%gpu x = xp.array([(lambda: xp is gpuws.xp)()])")
     assert sh.value("(x.tolist(), 'xp' in globals())") == ([True], False)
     sh.run("xp = 5", "%gpu y = xp")
     assert sh.value("y.tolist()") == 5
@@ -457,5 +497,5 @@ def test_a_subcommand_can_be_a_name(sh):
 
 
 def test_a_magic_inside_a_string_is_left_alone(sh):
-    sh.run('text = """\n%gpu x = (\n1)\n"""\n%gpu y = [\n  len(text),\n]\nz = y + 1')
+    sh.run('text = """\n%gpu x = (\n1)\n"""\n%gpu y = xp.array([\n  len(text),\n])\nz = y + 1')
     assert sh.value("(text, z.tolist())") == ("\n%gpu x = (\n1)\n", [16])

@@ -20,14 +20,14 @@ WATCH_X = "watch = weakref.ref(x, witness)"
 @pytest.mark.parametrize(
     "cells",
     [
-        ["x = Witness()", "%gpu x = [1]"],
-        ["%gpu --keep x = [1]", "x = Witness()", "%gpu --keep x = [1]"],
-        ["%gpu --keep x = [1]", "x = Witness()", "%gpu restore x"],
-        ["%gpu x = [1]", WATCH_X, "%gpu x = [2]"],
-        ["%gpu --keep x = [1]", WATCH_X, "%gpu free x"],
-        ["%gpu --keep x = [1]", WATCH_X, "del x", "%gpu unkeep x"],
-        ["%gpu --keep x = [1]", WATCH_X, "del x", "ws.free('x')"],
-        ["%gpu x = {'a': [1]}", "x['extra'] = Witness()", "%gpu free x"],
+        ["x = Witness()", "%gpu x = xp.ones(1)"],
+        ["%gpu --keep x = xp.ones(1)", "x = Witness()", "%gpu --keep x = xp.ones(1)"],
+        ["%gpu --keep x = xp.ones(1)", "x = Witness()", "%gpu restore x"],
+        ["%gpu x = xp.ones(1)", WATCH_X, "%gpu x = xp.ones(2)"],
+        ["%gpu --keep x = xp.ones(1)", WATCH_X, "%gpu free x"],
+        ["%gpu --keep x = xp.ones(1)", WATCH_X, "del x", "%gpu unkeep x"],
+        ["%gpu --keep x = xp.ones(1)", WATCH_X, "del x", "ws.free('x')"],
+        ["%gpu x = {'a': xp.ones(1)}", "x['extra'] = Witness()", "%gpu free x"],
         ["x = xp.ones(3)", WATCH_X, "%gpu keep x"],
     ],
     ids=" / ".join,
@@ -56,7 +56,7 @@ def test_a_logging_handler_may_use_the_workspace_from_a_thread(lab, tmp_path):
     class Handler(logging.Handler):
         def emit(self, record): print("restart" in record.getMessage() and internals.lock_is_free())
     logging.getLogger("gpuws").addHandler(Handler())
-    a = gpuws.workspace().declare("a", lambda: [1])
+    a = gpuws.workspace().declare("a", lambda: 1)
     """
     assert "True" in lab.script(textwrap.dedent(code), GPUWS_WORKSPACE="w", GPUWS_RUNTIME_DIR=tmp_path / "file").split()
 
@@ -87,5 +87,5 @@ def test_the_housekeeping_thread_starts_no_automatic_collection(sh):
     try: internals.await_housekeeping()
     finally: gc.callbacks.remove(note); internals.routine_chores().remove(allocate)
     """
-    sh.run("import threading", "%gpu x = [1]", cell)
+    sh.run("import threading", "%gpu x = xp.ones(1)", cell)
     assert sh.value("[name for name in collectors if name.startswith('gpuws')]") == []

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .._checkpoints import night_notes
 from .._checkpoints.capture import Capturer
 from .._checkpoints.checkpoints import Checkpoints
 from .._checkpoints.dumps import Dumps, Restored, passed_over_notice
@@ -71,8 +70,10 @@ class Runtime:
         self.contents = contents = Contents(store, backend)
         self.recorder = recorder = Recorder(store, backend, surroundings, self.transfers, self.intake)
         results, turns = Results(store, backend, surroundings, self.intake, recorder), Turns()
+        capturer = Capturer(store, backend, self.transfers, self.intake, recorder)
+        put_back = PutBack(store, backend, surroundings, capturer, self.intake, contents, recorder)
+        self.checkpoints = Checkpoints(settings, store, backend, surroundings, capturer, put_back)
         self.declarer = Declarer(
-            settings,
             store,
             backend,
             self.placer,
@@ -80,6 +81,8 @@ class Runtime:
             results,
             contents,
             recorder,
+            self.intake,
+            self.checkpoints,
             turns,
             self.watch_cupy,
             surroundings.require_cluster,
@@ -89,9 +92,6 @@ class Runtime:
         self.refresher = Refresher(
             store, backend, self.declarer, contents, lambda *what: self.attacher().attach_again(*what)
         )
-        capturer = Capturer(store, backend, self.transfers, self.intake, recorder)
-        put_back = PutBack(store, backend, surroundings, capturer, self.intake, contents, recorder)
-        self.checkpoints = Checkpoints(settings, store, backend, surroundings, capturer, put_back)
         self.dumps = Dumps(
             store, backend, surroundings, self.transfers, self.intake, contents, capturer, put_back, self.checkpoints
         )
@@ -182,7 +182,6 @@ class Runtime:
 
     def restore_dump(self, directory: str, names: Sequence[str], trust: bool) -> Restored:
         restored = self.dumps.restore(directory, names, trust)
-        night_notes.note_restored(self.settings, directory)
         self.catch_up()
         if restored.passed_over:
             self.surroundings.say(passed_over_notice(restored.passed_over))

@@ -77,13 +77,15 @@ class GPUWorkspace(WorkspaceSettings):
         watch: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
         as_object: bool = False,
         cluster: bool = False,
+        once: bool = False,
     ) -> Any:
         """Return the entry called `name`. `make()` runs only if there is none, or if `key` differs.
 
         The caller owns the result: unless it is kept, it is freed with its last reference or view.
         `key` is plain data, such as numbers, strings, paths, dtypes, arrays and containers of these.
         `make()` also runs again when anything has changed in the files and directories of `watch`.
-        What does not convert to arrays, such as a model, is held as itself. With `as_object`, anything is.
+        Arrays are put on the device, and any other value stays what it is. With `as_object`, an array does too.
+        With `once`, the entry is kept, and only `fresh` has it made again.
         With `cluster`, `make()` gives a Dask array, whose chunks the current Dask client's workers then hold.
         """
         if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
@@ -100,9 +102,11 @@ class GPUWorkspace(WorkspaceSettings):
 
         module = str(sys._getframe(2).f_globals.get("__name__"))
         text = f"ws.declare({name!r}, ...)"
-        declaration = Declaration((name,), text, module, survey_key, lambda: [make()], bool(keep), bool(fresh), device)
+        declaration = Declaration(
+            (name,), text, module, survey_key, lambda: [make()], bool(keep or once), bool(fresh), device
+        )
         declaration = declaration._replace(
-            watch=paths_to_watch(watch), as_object=bool(as_object), on_cluster=bool(cluster)
+            watch=paths_to_watch(watch), as_object=bool(as_object), on_cluster=bool(cluster), once=bool(once)
         )
         if key is not None:
             with contextlib.closing(Survey(self._runtime.backend(), None)) as survey:
@@ -116,6 +120,7 @@ class GPUWorkspace(WorkspaceSettings):
     def __getitem__(self, name: str) -> Any:
         self._store.refresh()
         (entry,) = self._store.require([name])
+        self._store.values.load([entry])
         self._runtime.contents.put_together(entry)
         with self._store.transaction():
             if is_torn := entry.is_waiting and entry.torn:
@@ -172,6 +177,7 @@ class GPUWorkspace(WorkspaceSettings):
 
         In a notebook this binds their variables; without names it overwrites none. In a script the
         workspace holds each one until `ws[name]` or its declaration takes it.
+        Naming an entry whose declaration has failed for the work in it accepts that work, so the declaration passes.
 
         With `source` they come from the dump in that folder. Its objects are pickles, which are loaded only if
         the dump is signed with this user's key, or with `trust`.
@@ -183,6 +189,7 @@ class GPUWorkspace(WorkspaceSettings):
         entries = store.require(names)
         if not names:
             entries = [entry for entry in store.current() if entry.is_waiting and entry.name not in (namespace or ())]
+        store.values.load(entries)
         with store.transaction():
             for entry in entries:  # One that is out of reach refuses them all.
                 store.values.map(entry)
@@ -200,7 +207,11 @@ class GPUWorkspace(WorkspaceSettings):
                 binds = namespace is not None and entry.name.isidentifier()
                 restored[entry.name] = store.take(entry, namespace if binds else None, hold=not binds)
                 store.accept_torn(entry)
+                if names and entry.origin.question == "asked":
+                    store.set_origin(entry, entry.origin._replace(question="accepted"))
             self._runtime.recorder.note_taken(entries, namespace)
+            if names:  # An answer must outlast a crash in this very cell.
+                store.keeper.sync()
         return restored
 
     def _restore_dump(self, directory: str, names: tuple[str, ...], trust: bool) -> dict[str, Any]:

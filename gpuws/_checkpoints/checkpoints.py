@@ -4,6 +4,7 @@ A label has at most two: the newest, and the one before it as `LABEL~1`. A new c
 which has left the keeper by then, so that a crash at any moment leaves the newer one whole.
 """
 
+import dataclasses
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,8 @@ from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._objects.intake import Memory
 from .._process import renew_at_fork
-from .._store.entry import Checkpoint, Entry, spans_of
+from .._store.entry import Checkpoint, Entry, Member, spans_of
+from .._store.held_object import HeldObject, Lineage, Recording
 from .._store.settings import WorkspaceSettings
 from .._store.store import Store
 from .._store.surroundings import Surroundings
@@ -29,6 +31,7 @@ from .saved import copy_spans, saved_copy, with_sharers_among
 DEFAULT_LABEL = "latest"
 EARLIER = "~1"
 
+_SET_ASIDE = "~aside"  # It follows the name of the entry. No label of the user's has a tilde.
 _LONGEST_LABEL = 100
 
 
@@ -60,7 +63,6 @@ class Checkpoints:
         put_back: PutBack,
     ) -> None:
         self.room = Room(settings, store.blocks, backend)
-        self._settings = settings
         self._store = store
         self._backend = backend
         self._surroundings = surroundings
@@ -103,13 +105,32 @@ class Checkpoints:
             sources = spans_of(captured.entries)
             memories, earlier = self._reused_memory(label, sources)
             memories = memories or self.room.allocate([(span.nbytes, span.block.card) for span in sources])
-            targets = {source: span for source, (span, _) in zip(sources, memories, strict=True)}
-            copy_spans(self._backend(), ((target, source) for source, target in targets.items()))
-            self._backend().require_no_fatal_error()
-            saved = [saved_copy(entry, targets) for entry in captured.entries]
-            cell, random_state = self._surroundings.frontend.cell, global_state.capture()
-            checkpoint = Checkpoint(label, time.time(), cell, saved, random_state, non_finite)
+            saved, cell = self._copied(captured.entries, memories), self._surroundings.frontend.cell
+            checkpoint = Checkpoint(label, time.time(), cell, saved, global_state.capture(), non_finite)
             return Taken(self.add(checkpoint, memories, earlier))
+
+    def _copied(self, entries: list[Entry], memories: list[Memory]) -> list[Entry]:
+        targets = {source: span for source, (span, _) in zip(spans_of(entries), memories, strict=True)}
+        copy_spans(self._backend(), ((target, source) for source, target in targets.items()))
+        self._backend().require_no_fatal_error()
+        return [saved_copy(entry, targets) for entry in entries]
+
+    def set_aside(self, entry: Entry) -> str:
+        """Save an entry off the card, in place of the last one of its name, and return the label."""
+        with self._turn:
+            label, captured = entry.name + _SET_ASIDE, self._capturer.capture([entry])
+            wanted = [(span.nbytes, span.block.card) for span in spans_of(captured.entries)]
+            memories = self.room.allocate(wanted, off_card=True)
+            saved, cell = self._copied(captured.entries, memories), self._surroundings.frontend.cell
+            with self._store.transaction():
+                self.drop(filter(None, [self.find(label)]))
+                self.add(Checkpoint(label, time.time(), cell, saved, {}, {}), memories)
+            return label
+
+    def put_back_as(self, entry: Entry, recording: Recording, lineage: Lineage, members: list[Member]) -> None:
+        """Give an object the skeleton that it had earlier, over those of its buffers that it had then."""
+        earlier = dataclasses.replace(entry, members=members, object=HeldObject(recording, lineage))
+        self._put_back.put_back([saved_copy(earlier)], may_take_memory=True)
 
     def add(self, checkpoint: Checkpoint, memories: list[Memory], earlier: Entry | None = None) -> Entry:
         with self._store.transaction():
@@ -117,12 +138,6 @@ class Checkpoints:
                 self._store.relabel(displaced, checkpoint.label + EARLIER)
             entry = self._store.add_checkpoint(checkpoint, memories, earlier)
             self._store.keeper.sync()
-        if self._store.keeper.lacks("dump") and self._settings.dump_days:
-            self._surroundings.say_once(
-                "the keeper, the process that holds your work over a restart, is from an earlier gpuws. It will not "
-                "write that work to disk when it has waited too long. "
-                "Use %gpu dump before you leave. A new keeper starts once the old one holds nothing."
-            )
         return entry
 
     def _reused_memory(self, label: str, sources: list[Span]) -> tuple[list[Memory], Entry | None]:
@@ -148,20 +163,40 @@ class Checkpoints:
     def roll_back(self, names: Sequence[object], label: object) -> tuple[Checkpoint, list[Returned]]:
         with self._turn:
             entry = self._newest_with(names) if label is None else self.require(label)
+            self._store.values.load([entry])
             checkpoint = checkpoint_in(entry)
             chosen = choose_saved(checkpoint.entries, names, f"The checkpoint {checkpoint.label}")
+            if label is None:
+                self._require_same_evaluations(checkpoint.label, chosen, names)
             with self._store.transaction():
                 self._store.values.map(entry)
                 holders = [member.held for member in entry.members]  # In case another thread drops it.
             returned = self._put_back.put_back(chosen, may_take_memory=False)
-            global_state.restore(checkpoint.random_state)
+            if astray := global_state.restore(checkpoint.random_state):
+                self._surroundings.say(
+                    f"the generator of {format_list(astray)} was not put back, as it had drawn too often, or before "
+                    "gpuws was in use. Seed it just before a checkpoint to have later draws repeat."
+                )
             del holders
             return checkpoint, returned
 
+    def _require_same_evaluations(self, label: str, saved: list[Entry], names: Sequence[object]) -> None:
+        """A line that rolls back whatever is there would pass an earlier experiment off as the present one."""
+        pairs = ((each, self._store.entry(each.name)) for each in saved)
+        if rebuilt := [old.name for old, now in pairs if now and now.origin.evaluation != old.origin.evaluation]:
+            line = " ".join(["%gpu rollback --label", *(as_word(str(word)) for word in (label, *names))])
+            raise Error(
+                f"The checkpoint {label} is from before {format_list(rebuilt)} was rebuilt, so nothing was rolled "
+                f"back. If you want it all the same:\n    {line}"
+            )
+
     def _newest_with(self, names: Sequence[object]) -> Entry:
+        """What gpuws has set aside is brought back only by its label."""
         self._store.refresh()
-        if not (entries := self._store.checkpoints()):
-            raise Error("There is no checkpoint to go back to. %gpu checkpoint takes one.")
+        every = self._store.checkpoints()
+        if not (entries := [entry for entry in every if not checkpoint_in(entry).label.endswith(_SET_ASIDE)]):
+            remedy = f"--label {as_word(checkpoint_in(every[-1]).label)} gives what was set aside. " if every else ""
+            raise Error(f"There is no checkpoint to go back to. {remedy}%gpu checkpoint takes one.")
         for entry in reversed(entries):
             saved_names = [saved.name for saved in checkpoint_in(entry).entries]
             if all(name in saved_names for name in names):

@@ -27,22 +27,23 @@ class Room:
         self._blocks = blocks
         self._backend = backend
 
-    def allocate(self, wanted: list[tuple[int, str]]) -> list[Memory]:
+    def allocate(self, wanted: list[tuple[int, str]], off_card: bool = False) -> list[Memory]:
         """A span for each size and card: on that card while there is room, and otherwise parked."""
         found: dict[int, Memory] = {}
         for card in dict.fromkeys(card for _, card in wanted):
             positions = [position for position, (_, other) in enumerate(wanted) if other == card]
-            found.update(zip(positions, self._on_card([wanted[p][0] for p in positions], card), strict=True))
+            sizes = [wanted[position][0] for position in positions]
+            found.update(zip(positions, self._for_card(sizes, card, off_card), strict=True))
         return [found[position] for position in range(len(wanted))]
 
-    def _on_card(self, sizes: list[int], card: str) -> list[Memory]:
+    def _for_card(self, sizes: list[int], card: str, off_card: bool) -> list[Memory]:
         blocks = self._blocks
 
         def allocate(park_dir: str | None) -> list[Memory]:
             return [each for part in batches(sizes) for each in blocks.allocate_apart(sizes[part], card, park_dir)]
 
         needed = sum(blocks.size_for(sum(sizes[part])) for part in batches(sizes))
-        places = self._places(card, needed)
+        places = self._places(card, needed)[-1 if off_card else 0 :]
         for place in places:
             if needed <= place.room:
                 with contextlib.suppress(MemoryError):  # Another process took the room first.

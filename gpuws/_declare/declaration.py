@@ -23,7 +23,7 @@ class Declaration(NamedTuple):
     namespace: Namespace | None = None  # Where to bind the names; None for the Python API.
     in_loop: bool = False
     source: Source | None = None  # None if it cannot be run again from its text.
-    is_refresh: bool = False  # Being out of date then rebuilds, and `fresh` only permits the loss of changes.
+    is_refresh: bool = False  # `fresh` then only permits the loss of work.
     as_object: bool = False  # Hold even what would convert to arrays as what it is.
     on_cluster: bool = False  # The values are Dask arrays, whose chunks the workers are to hold.
     once: bool = False  # Evaluate again only if the text changes. It implies `keep`.

@@ -1,9 +1,8 @@
-"""What declaring adds for objects: inputs that share their memory, inputs that were changed, and wrappings."""
+"""What declaring adds for objects: inputs that share their parts, and wrappings."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
-from .._errors import Error
 from .._inputs.declared_inputs import Survey, root_of
 from .._inputs.resolver import Found
 from .._inputs.signature import Signature
@@ -11,25 +10,20 @@ from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._objects import links, reach
 from .._objects.contents import Contents
+from .._objects.intake import Intake
 from .._objects.recorder import footprint_of, recording_of
 from .._process import identity
-from .._store.entry import Entry
-from .._store.held_object import Lineage
+from .._store.entry import Entry, Member
+from .._store.held_object import Lineage, Undo
 from .._store.store import Store
 from .._store.stored_objects import held_by
 from .declaration import Declaration
+from .recipe import is_same_text
 from .results import NewObject, Result
 
 _OWN = ""  # Among the links, the key for the object's own parameters.
 _ENTRY = "entry "  # Starts the key of a link to an entry, rather than to an input.
-
-
-class Before(NamedTuple):
-    """The objects that a declaration reads, as they were before its evaluation."""
-
-    states: dict[Entry, object]
-    unmodified: frozenset[Entry]  # Looked for only among those that it may wrap.
-    settings: dict[str, str]  # Of each input that may be a list of parameter groups.
+_BESIDES_SHARED = "besides its shared parts:"  # Starts the digest of an entry that has lists or instances in common.
 
 
 class BrokenLink(NamedTuple):
@@ -39,7 +33,23 @@ class BrokenLink(NamedTuple):
 
 def wrapping_number(entry: Entry, text: str) -> int | None:
     wrappings = entry.object.lineage.wrappings if entry.object else ()
-    return next((number for number, wrapping in enumerate(wrappings) if wrapping.text == text), None)
+    return next((number for number, wrapping in enumerate(wrappings) if is_same_text(wrapping.text, text)), None)
+
+
+def wrapping_redone(entry: Entry, declaration: Declaration) -> int | None:
+    """The number of the wrapping in whose place a declaration that reads its own entry stands, if any."""
+    if entry.object is None:
+        return None
+    if not declaration.in_loop and (number := wrapping_number(entry, declaration.text)) is not None:
+        return number
+    ahead = entry.object.wrappings_ahead
+    return len(entry.object.lineage.wrappings) - ahead if ahead else None
+
+
+def group_settings(survey: Survey) -> dict[str, str]:
+    """Of each input that may be a list of parameter groups, before an optimizer has written its defaults there."""
+    groups = {key: links.outline_of(found.value) for key, found in _inputs(survey).items() if _has_groups(found.value)}
+    return {key: link.settings for key, link in groups.items() if link}
 
 
 def leave_out_own(survey: Survey, name: str) -> None:
@@ -68,19 +78,20 @@ def _is_made_of_parts_of(entry: Entry, value: object) -> bool:
     return footprint is not None and footprint.identities.issuperset(map(identity, parts))
 
 
-def prepare_survey(survey: Survey, lineages: Iterable[Lineage]) -> None:
-    """Call before anything is added to it."""
-    lineages = list(lineages)
+def prepare_survey(survey: Survey, lineages: Iterable[Lineage], called: Iterable[str]) -> None:
+    """Call before anything is added to it. `called` are the methods that the evaluation was seen to run."""
+    lineages, survey.called_methods = list(lineages), called
     survey.live_classes = {name for lineage in lineages for name in lineage.live_classes}
     if not any(lineage.has_computed_data for lineage in lineages):
         survey.unopened_keys = {key for lineage in lineages for key in lineage.links}
 
 
 class ObjectRules:
-    def __init__(self, store: Store, backend: LazyBackend, contents: Contents) -> None:
+    def __init__(self, store: Store, backend: LazyBackend, contents: Contents, intake: Intake) -> None:
         self._store = store
         self._backend = backend
         self._contents = contents
+        self._intake = intake
 
     # Before an evaluation.
 
@@ -91,6 +102,10 @@ class ObjectRules:
         self._store.values.map(entry)  # A waiting entry has no addresses until it is mapped.
         lenders = (self._store.entry(key.removeprefix(_ENTRY)) for key in known if key.startswith(_ENTRY))
         for key, found in (_inputs(survey) | _as_inputs(filter(None, lenders))).items():
+            if known.get(key, "").startswith(_BESIDES_SHARED):
+                if self._besides_shared(found.value, entry.members, self._parts_of(entry)) != known[key]:
+                    return BrokenLink(found.label, True)
+                continue
             link = links.link_to(found.value, entry.members, self._backend().checksum) if key in known else None
             if link is None:
                 continue
@@ -100,6 +115,16 @@ class ObjectRules:
             if not self._was_mended(entry, key, link):
                 return BrokenLink(found.label, has_same_parts)
         return None
+
+    def _parts_of(self, entry: Entry) -> Set[int]:
+        self._contents.put_together(entry)
+        held = held_by(entry)
+        return (held.footprint or self._intake.take_apart(entry.name, held.value())).identities
+
+    def _besides_shared(self, value: object, members: list[Member], parts: Set[int]) -> str | None:
+        """A write to what two entries share is no change of input. None if `value` has none of these parts."""
+        link = links.link_to(value, members, self._backend().checksum, parts)
+        return f"{_BESIDES_SHARED} {link.parts} {link.settings}" if link and link.has_shared_parts else None
 
     def _was_mended(self, entry: Entry, key: str, link: links.Link) -> bool:
         """Whether the user has given it the input's new parameters, as by editing an optimizer's `param_groups`."""
@@ -113,43 +138,10 @@ class ObjectRules:
         self._store.objects.set_lineage(entry, held.lineage._replace(links=mended))
         return True
 
-    def before(self, declaration: Declaration, survey: Survey, sources: list[Entry]) -> Before:
-        """Refuses an evaluation that would repeat a change to one of its inputs."""
-        entries = [entry for entry in sources if entry.object and entry.state == "live"]
-        for entry in entries:
-            held, name = held_by(entry), entry.name
-            if changer := next((other for other in declaration.names if other in held.lineage.changed_by), None):
-                raise Error(
-                    f"The declaration of {changer} changed {name}, so it cannot be evaluated on that {name} again. "
-                    f"Rebuild {name} and {changer} together: run the declaration of {name} with --fresh, and then "
-                    f"this one. One cell that starts with %%gpu build {name} {changer} does so by itself."
-                )
-            is_wrapped_so = wrapping_number(entry, declaration.text) is not None and not declaration.in_loop
-            if name in declaration.names and (held.wrappings_ahead or is_wrapped_so):
-                wrapping = held.lineage.wrappings[-max(held.wrappings_ahead, 1)]
-                raise Error(
-                    f"{name} is already wrapped by `{wrapping.text:.80}`, and would be wrapped twice. "
-                    f"Run its first declaration with --fresh, and then this one."
-                )
-        own = (entry for entry in entries if entry.name in declaration.names)
-        unmodified = frozenset(entry for entry in own if not self._contents.is_modified(entry))
-        states = {entry: self._state_of(entry) for entry in entries if entry.name not in declaration.names}
-        groups = {
-            key: links.outline_of(found.value) for key, found in _inputs(survey).items() if _has_groups(found.value)
-        }
-        return Before(states, unmodified, {key: link.settings for key, link in groups.items() if link})
-
-    def _state_of(self, entry: Entry) -> object:
-        link = links.outline_of(held_by(entry).value())
-        return link and link.as_text(), self._contents.checksums(entry.members)
-
     # After it.
 
-    def changed_inputs(self, before: Before) -> list[Entry]:
-        return [entry for entry, state in before.states.items() if entry.is_current and self._state_of(entry) != state]
-
     def with_lineage(
-        self, results: list[Result], survey: Survey, before: Before, is_pristine: Callable[[str], bool]
+        self, results: list[Result], survey: Survey, settings: dict[str, str], is_pristine: Callable[[str], bool]
     ) -> list[Result]:
         """Note in each new object which inputs it shares memory with, and what it holds."""
         taken: set[Span] = set()
@@ -159,15 +151,17 @@ class ObjectRules:
                 others = taken | self._store.spans_in_use((m.span for m in new.housed.members), except_by=result.name)
                 own = [member for member in new.housed.members if member.span not in others]
                 taken.update(member.span for member in own)
-                lineage = self._linked(new, _inputs(survey) if survey.namespace is not None else {}, before)
-                if not lineage.links:
-                    lineage = self._linked(new, self._lenders(new, result.name), before)
+                lineage = self.linked(result.name, new, survey, settings)
                 if is_pristine(result.name):
                     pristine = self._contents.pristine(new.value, new.housed.parts.skeleton, new.housed.members, own)
                     lineage = lineage._replace(pristine=pristine)
                 result = result._replace(content=new._replace(lineage=lineage))
             finished[result.name] = result
         return [finished[result.name] for result in results]
+
+    def linked(self, name: str, new: NewObject, survey: Survey, settings: dict[str, str]) -> Lineage:
+        lineage = self._linked(new, _inputs(survey) if survey.namespace is not None else {}, settings)
+        return lineage if lineage.links else self._linked(new, self._lenders(new, name), settings)
 
     def _lenders(self, new: NewObject, name: str) -> dict[str, Found]:
         """The entries that a new object contains or has memory from, for when none of its inputs leads to them.
@@ -185,19 +179,28 @@ class ObjectRules:
             )
         )
 
-    def _linked(self, new: NewObject, inputs: dict[str, Found], before: Before) -> Lineage:
-        parts, digests, shared = new.housed.parts, {}, []
+    def _linked(self, new: NewObject, inputs: dict[str, Found], settings: dict[str, str]) -> Lineage:
+        parts, members, digests, shared = new.housed.parts, new.housed.members, {}, []
         lineage = new.lineage._replace(live_classes=tuple(sorted(parts.definitions)))
-        for key, found in inputs.items() if parts.buffers else ():
-            link = links.link_to(found.value, new.housed.members, self._backend().checksum)
+        for key, found in inputs.items():
+            link = links.link_to(found.value, members, self._backend().checksum) if parts.buffers else None
+            is_contained = identity(found.value) in parts.identities
             if link is not None and (link.lies_in_members or not parts.identities.isdisjoint(link.identities)):
-                digests[key] = link.as_text(identity(found.value) in parts.identities, before.settings.get(key, ""))
+                digests[key] = link.as_text(is_contained, settings.get(key, ""))
                 shared.append(found.value)
+            if is_contained and key in digests and link is not None and link.node:
+                continue
+            if self._is_object_entry(key) and (besides := self._besides_shared(found.value, members, parts.identities)):
+                digests[key] = besides
         if not digests:
             return lineage
         own = links.outline_of(new.value)
         digests[_OWN] = links.digest_of(own.parameters if own else [])
-        return lineage._replace(links=digests, has_computed_data=self._has_computed_data(new, shared))
+        return lineage._replace(links=digests, has_computed_data=bool(shared) and self._has_computed_data(new, shared))
+
+    def _is_object_entry(self, key: str) -> bool:
+        entry = self._store.entry(key.removeprefix(_ENTRY) if key.startswith(_ENTRY) else root_of(key))
+        return entry is not None and entry.object is not None and not entry.has_lost_name()
 
     def _has_computed_data(self, new: NewObject, inputs: list[object]) -> bool:
         """Zeros, an optimizer's first state and new parameters owe nothing to the values in the shared buffers."""
@@ -211,15 +214,6 @@ class ObjectRules:
         originals = {checksum(buffer.as_bytes()) for buffer in shared if buffer.nbytes in sizes}
         return any(checksum(buffer.as_bytes()) in originals and buffer.as_bytes().any() for buffer in parameters)
 
-    def note_changed_by(self, changed: list[Entry], results: list[Result]) -> None:
-        """A result that is built into its changed input, as LoRA's layers are, must not be built into it twice."""
-        for entry in changed:
-            held = held_by(entry)
-            own = held.footprint.identities if held.footprint else {identity(held.value())}
-            news = ((name, new) for name, new, _ in results if isinstance(new, NewObject) and new.lineage.links)
-            names = [name for name, new in news if not new.housed.parts.identities.isdisjoint(own)]
-            self._store.objects.set_lineage(entry, held.lineage._replace(changed_by=(*held.lineage.changed_by, *names)))
-
     def wrapped_entry(self, result: Result) -> Entry | None:
         """The entry of the same name, if the new object contains its object, as a compiled module does."""
         old, new = self._store.entry(result.name), result.content
@@ -228,19 +222,27 @@ class ObjectRules:
         contains = identity(old.object.value()) in new.housed.parts.identities
         return old if contains and old.origin.signature is not None else None
 
-    def wrap(self, entry: Entry, new: NewObject, signature: Signature, declaration: Declaration) -> None:
+    def wrap(
+        self, entry: Entry, new: NewObject, signature: Signature, undos: tuple[Undo, ...], declaration: Declaration
+    ) -> None:
         """The entry takes the new object, and keeps its earlier declarations."""
         store, earlier = self._store, held_by(entry).lineage
         wrappings = (*(wrapping for wrapping in earlier.wrappings if wrapping.text != signature.text), signature)
+        lineage = earlier._replace(pristine=new.lineage.pristine, wrappings=wrappings, undos=earlier.undos + undos)
         recording, footprint = recording_of(new.value, new.housed), footprint_of(new.housed)
         with store.transaction():
             store.objects.set_value(entry, new.value)
             store.objects.record(entry, recording, new.housed.members, footprint)
-            store.objects.set_lineage(entry, earlier._replace(pristine=new.lineage.pristine, wrappings=wrappings))
+            store.objects.set_lineage(entry, lineage)
             store.take(entry, declaration.namespace)
             if declaration.keep:
                 store.set_kept(entry, True)
             store.keeper.sync()
+
+    def replace_wrapping(self, entry: Entry, number: int, signature: Signature) -> None:
+        lineage = held_by(entry).lineage
+        wrappings = (*lineage.wrappings[:number], signature, *lineage.wrappings[number + 1 :])
+        self._store.objects.set_lineage(entry, lineage._replace(wrappings=wrappings))
 
     def pass_declaration(self, entry: Entry, text: str) -> list[str]:
         """Note which of a reused entry's declarations has run, and return what the status should say of that."""

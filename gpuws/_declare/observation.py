@@ -1,11 +1,11 @@
-"""Watching one evaluation for what its text cannot show: files, random draws and library defaults."""
+"""Watching one evaluation for what its text cannot show: files, random draws, methods and library defaults."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Set
 from typing import TypeVar
 
-from .._inputs import file_reads, generators, library_defaults, signature
+from .._inputs import file_reads, generators, library_defaults, method_calls, signature
 from .._inputs.declared_inputs import Survey
 from .._inputs.signature import Signature
 from .._process import identity
@@ -28,6 +28,8 @@ class Observation:
         self._states = {key: signature.state_of(each) for key, each in survey.readings.items() if not each.arrays}
         self._watch: file_reads.Watch | None = None
         self._draws: generators.Draws = {}
+        self._methods = survey.unnamed_methods()
+        self.called: set[str] = set()  # Those of them that ran.
 
     def run(self, evaluate: Callable[[], T]) -> T:
         if self._declaration.namespace is None:  # The Python API compares only `key` and `watch`.
@@ -36,6 +38,7 @@ class Observation:
             texts = self._with_open_files(self._texts)
             self._watch = stack.enter_context(file_reads.watching(sys._getframe(), texts, self._has_handles))
             self._draws = stack.enter_context(generators.watching(self._generators)).draws
+            self.called = stack.enter_context(method_calls.watching(self._methods))
             return evaluate()
 
     def _with_open_files(self, texts: Iterable[str]) -> set[str]:
@@ -58,6 +61,7 @@ class Observation:
         return recorded._replace(
             files=file_reads.stamps_of(self._watch, self._with_open_files(survey.possible_paths())),
             draws=self._draws or None,
+            called=sorted(self.called) or None,
             as_given=self._as_given(survey, taken_in) or None,
             defaults=self._defaults if library_defaults.may_matter(survey.libraries) else None,
         )

@@ -1,4 +1,4 @@
-"""Which entries a declaration reads, and how being out of date passes from those to its own."""
+"""Which entries a declaration reads, and the mark on those whose sources have changed since their lines ran."""
 
 from collections.abc import Iterable
 
@@ -28,14 +28,9 @@ def entries_read(survey: Survey, store: Store) -> list[Entry]:
     return list(found)
 
 
-def inherited(sources: Iterable[Entry], own_names: Iterable[str] = ()) -> OutOfDate | None:
-    """The mark of an entry that is declared from these. `own_names` are those that the declaration replaces."""
+def _inherited(sources: Iterable[Entry]) -> OutOfDate | None:
     stale = next((entry for entry in sources if entry.out_of_date is not None), None)
-    if stale is None:
-        return None
-    if stale.name in own_names:
-        return OutOfDate(f"the earlier {stale.name} was out of date")
-    return OutOfDate(f"declared from {stale.name}, which is out of date", is_inherited=True)
+    return None if stale is None else OutOfDate(f"declared from {stale.name}, which is out of date", is_inherited=True)
 
 
 def sources_of(entry: Entry, store: Store) -> list[Entry]:
@@ -48,7 +43,7 @@ def _dependants(store: Store) -> dict[str, list[Entry]]:
     """By the id of the entry that they were declared from."""
     dependants: dict[str, list[Entry]] = {}
     for entry in store.current():
-        for _, source_id in entry.origin.reads:
+        for _, source_id in () if entry.origin.once else entry.origin.reads:
             dependants.setdefault(source_id, []).append(entry)
     return dependants
 
@@ -58,18 +53,25 @@ def mark(store: Store, entry: Entry, state: OutOfDate | None) -> None:
     if entry.out_of_date == state:
         return
     store.set_out_of_date(entry, state)
-    dependants, changed = _dependants(store), [entry]
+    _pass_on(store, [entry], _dependants(store))
+
+
+def _pass_on(store: Store, changed: list[Entry], dependants: dict[str, list[Entry]]) -> None:
     while changed:
         for dependant in dependants.get(changed.pop().id, ()):
-            earlier, now = dependant.out_of_date, inherited(sources_of(dependant, store))
+            earlier, now = dependant.out_of_date, _inherited(sources_of(dependant, store))
             if (earlier is None or earlier.is_inherited) and earlier != now:
                 store.set_out_of_date(dependant, now)
                 changed.append(dependant)
 
 
 def note_replacement(store: Store, old: Entry | None) -> None:
-    """What was declared from an out-of-date entry stays out of date when that is rebuilt. Call in a transaction."""
-    if old is not None and old.out_of_date is not None:
-        for dependant in _dependants(store).get(old.id, ()):
-            if dependant.out_of_date is None or dependant.out_of_date.is_inherited:
-                store.set_out_of_date(dependant, OutOfDate(f"{old.name} was rebuilt"))
+    """What was declared from an entry is out of date when that is rebuilt. Call in a transaction."""
+    if old is not None:
+        dependants = _dependants(store)
+        unmarked = [
+            each for each in dependants.get(old.id, ()) if not each.out_of_date or each.out_of_date.is_inherited
+        ]
+        for dependant in unmarked:
+            store.set_out_of_date(dependant, OutOfDate(f"{old.name} was rebuilt"))
+        _pass_on(store, unmarked, dependants)

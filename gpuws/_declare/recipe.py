@@ -169,3 +169,19 @@ def from_body(names: tuple[str, ...], source: str) -> Recipe:
 
 def from_source(source: Source, text: str) -> Recipe:
     return from_body(source.names, text) if source.is_body else from_assignment(text)
+
+
+def is_same_text(one: str, other: str) -> bool:
+    """Docstrings in a cell's body make no difference."""
+    return one == other or ("\n" in one + other and _without_docstrings(one) == _without_docstrings(other))
+
+
+def _without_docstrings(text: str) -> str:
+    try:
+        tree = ast.parse(text)
+    except SyntaxError:  # It is a line that loads a file.
+        return text
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return syntax.unparse(tree)

@@ -17,10 +17,9 @@ from .._store.store import Store
 from .._units import as_word, format_list
 from . import out_of_date, recipe, reuse
 from .declarer import Declarer
-from .object_rules import ObjectRules, prepare_survey
+from .object_rules import prepare_survey
 from .recipe import Recipe
 from .results import Outcome
-from .reuse import Standing
 
 
 class Step(NamedTuple):
@@ -42,7 +41,7 @@ class Refresher:
         self._backend = backend
         self._declarer = declarer
         self._contents = contents
-        self._objects = ObjectRules(store, backend, contents)
+        self._objects = declarer.objects
 
     def refresh(self, names: Iterable[str], fresh: bool, namespace: Namespace | None) -> Iterator[Step]:
         """With names, also the out-of-date entries that those were declared from."""
@@ -104,10 +103,12 @@ class Refresher:
         Changed data is not looked for: a notebook often gives `n` another value further down, for another purpose.
         """
         has_own_reason = entry.out_of_date is not None and not entry.out_of_date.is_inherited
-        if has_own_reason or (source := _recipe_of(entry)) is None or (old := entry.origin.signature) is None:
+        if has_own_reason or entry.origin.once:
+            return
+        if (source := _recipe_of(entry)) is None or (old := entry.origin.signature) is None:
             return
         with contextlib.closing(Survey(self._backend(), namespace)) as survey:
-            prepare_survey(survey, [entry.object.lineage] if entry.object else [])
+            prepare_survey(survey, [entry.object.lineage] if entry.object else [], old.called or ())
             source.survey(survey, namespace, self._defaults())
             edited = signature.edited(old, survey.readings)
             edited += [link.label] if (link := self._objects.broken_link(entry, survey)) else []
@@ -136,10 +137,8 @@ class Refresher:
         """What running the declaration would destroy."""
         if name != recipe.DISCARDED and name in namespace and not (entry and entry.is_value(namespace[name])):
             return f"the variable {name} now holds something else"
-        if entry is None or not (entry.kept or (entry.is_waiting and entry.rescued)):
-            return None
-        arrays = self._store.values.arrays_of(entry)
-        if arrays is not None and Standing(entry, arrays).is_modified(self._backend(), self._contents):
+        is_guarded = entry is not None and (entry.kept or (entry.is_waiting and entry.rescued))
+        if entry is not None and is_guarded and self._contents.is_modified(entry):
             return f"{name} is {'kept' if entry.kept else 'rescued'} and has been modified"
         return None
 

@@ -1,8 +1,9 @@
 """Choosing the members of the user's classes that a declaration may run."""
 
 import functools
+import inspect
 from collections.abc import Container
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from .. import _origins as origins
@@ -35,3 +36,14 @@ def may_be_used(name: str, member: object, mentioned: Container[str]) -> bool:
 def may_be_used_in_constructing(name: str, member: object, mentioned: Container[str]) -> bool:
     """For a class whose instances are held, and take on any other edit by themselves."""
     return name in _CONSTRUCTORS or (name in mentioned and not name.startswith("__"))
+
+
+def unnamed_code(name: str, member: object, mentioned: Container[str]) -> CodeType | None:
+    """The code of a method that only a library, or a special syntax, would call."""
+    function = function_behind(member)
+    if name in mentioned and not name.startswith("__"):
+        return None
+    if name in (*_CONSTRUCTORS, *_ONLY_FOR_SHOW) or not isinstance(function, FunctionType):
+        return None
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    return None if code.co_filename == "<string>" or origins.is_library_file(code.co_filename) else code

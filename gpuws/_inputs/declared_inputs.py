@@ -3,11 +3,13 @@
 import collections
 import re
 from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any
 
 from .. import _origins as origins
 from .._memory.backend import Backend
 from .._process import identity, once
+from . import class_members
 from .fingerprints import Call, Reading, SharedState
 from .resolver import Found, Lookup
 from .syntax import Extent, Reads
@@ -32,6 +34,7 @@ class Survey:
         self.namespace = namespace
         # Options. The first holds the classes, by module and name, of which only what constructs an instance counts.
         self.live_classes: Iterable[tuple[str, str]] = ()
+        self.called_methods: Iterable[str] = ()  # They count although no code names them.
         self.unopened_keys: Iterable[str] = ()  # Inputs that the caller compares in a way of its own.
         self.readings: dict[str, Reading] = {}
         self.unopened: dict[str, Found] = {}
@@ -51,6 +54,7 @@ class Survey:
     def add_declaration(self, names: Iterable[str], found: Reads, scope: Mapping[str, Any]) -> None:
         self._own_names, self._shared.named_attributes = frozenset(names), found.attributes
         self._shared.live_classes = frozenset(self.live_classes)
+        self._shared.called_methods = frozenset(self.called_methods)
         self._add_reads(Call(found, scope, is_guess=False))
         self._read_on()
         self.own_in_functions = self._own_keys.keys() - {read.key for read in found.paths}
@@ -82,18 +86,20 @@ class Survey:
             if read.key in self.unopened_keys:
                 self.unopened[read.key] = reached
             else:
-                self._add_reading(read.key, reached, extent, call.is_guess)
+                self._add_reading(read.key, reached, scope[read.root], extent, call.is_guess)
         for name, module in origins.users_modules(found.imports):
             self._add_reading(f"import {name}", Found(name, module))
         for name in _READS_ANYTHING:
             if name in found.globals and name not in scope:
                 self._add_reading(name, Found(f"what {name}() reads", _ANYTHING))
 
-    def _add_reading(self, key: str, found: Found, extent: Extent = "all", is_guess: bool = False) -> None:
+    def _add_reading(
+        self, key: str, found: Found, variable: object = None, extent: Extent = "all", is_guess: bool = False
+    ) -> None:
         """A value that is reached in several ways, as by `model.encode` and `model.decode`, is read once."""
         same = (found.label, identity(found.value), extent)
         if same not in self._distinct:
-            self._distinct[same] = Reading(found, extent, self._shared, is_guess)
+            self._distinct[same] = Reading(found, variable, extent, self._shared, is_guess)
             self._unread.append(self._distinct[same])
         self.readings[key] = self._distinct[same]
 
@@ -108,13 +114,24 @@ class Survey:
 
     @property
     def uncomparable(self) -> list[object]:
-        """The objects in the inputs that could not be taken apart."""
-        return [value for reading in self.readings.values() for value in reading.uncomparable]
+        """The objects in the inputs that were not taken apart."""
+        return [value for reading in self.readings.values() for value in reading.handles]
+
+    def unnamed_methods(self) -> dict[CodeType, str]:
+        """The user's methods that the declaration reaches and does not name. Only running it shows if they count."""
+        shared = self._shared
+        codes = ((class_members.unnamed_code(*member, shared.attributes), member[0]) for member in shared.members)
+        return {code: name for code, name in codes if code is not None}
 
     @property
     def has_objects(self) -> bool:
         """Whether any input is more than plain data. Even an object that can be compared may hold an open file."""
         return any(reading.objects for reading in self.readings.values())
+
+    @property
+    def own_names_read(self) -> set[str]:
+        """Like `own_roots`, whatever has been left out since."""
+        return set(self._own_keys.values())
 
     def own_roots(self) -> set[str]:
         """The names being declared that are also read."""

@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import inspect
 import marshal
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import xxhash
@@ -19,12 +20,14 @@ from .._values import code
 from .._values.adapters import modules
 from .._values.digest import Digester, Summary, is_immutable, sum_of, type_name
 from .._values.essences import Comparer
+from .._values.reducer import SCALARS
 from .._values.regions import Elements
 from .._values.scope import notebook_behind, own_variables
-from . import class_members, file_stamps, layouts, old_fingerprints, resolver, syntax
+from .._values.slots import own_attributes
+from . import class_members, file_stamps, layouts, resolver, syntax
 from .comparison import Fingerprint
 from .generators.kinds import is_generator_type
-from .identities import serial_numbers
+from .identities import serial_number
 from .resolver import Found
 from .syntax import Extent, Read, Reads
 
@@ -55,6 +58,8 @@ class SharedState:
         self.named_attributes: frozenset[str] = frozenset()  # By the declaration's own text.
         self.attributes: set[str] = set()  # By any code that it may run.
         self.live_classes: frozenset[tuple[str, str]] = frozenset()
+        self.called_methods: frozenset[str] = frozenset()  # They were seen to run when it was evaluated.
+        self.members: list[tuple[str, Any]] = []  # Of the user's classes that it reaches.
         self.libraries: set[str] = set()  # The top-level packages of the libraries' modules and objects that are read.
         self.comparer = Comparer()
         self._sums: dict[int, tuple[object, tuple[int, bool]]] = {}
@@ -76,6 +81,7 @@ class SharedState:
 
     def clear(self) -> None:
         self._sums.clear()
+        self.members.clear()
         self.comparer = Comparer()
 
 
@@ -115,11 +121,14 @@ def _digest(facts: Any) -> str:
 class Reading:
     """One input. It holds what it found, so it must not outlive the declaration."""
 
-    def __init__(self, found: Found, extent: Extent, shared: SharedState, is_guess: bool = False) -> None:
+    def __init__(self, found: Found, variable: object, extent: Extent, shared: SharedState, is_guess: bool) -> None:
         self.label, self.value = found.label, found.value
+        is_data = not (type(variable) in SCALARS or isinstance(variable, ModuleType | FunctionType))
+        self._identity = str(serial_number(variable)) if is_data else ""
         self.arrays: list[object] = []  # Of any library, and wherever they are in the input.
         self.generators: list[object] = []
         self.uncomparable: list[object] = []
+        self.handles: list[object] = []  # Those of the objects that may stand for open files.
         self.texts: list[str] = []
         self._extent, self._from_library, self._shared = extent, found.is_from_library, shared
         self._is_guess = is_guess
@@ -132,7 +141,6 @@ class Reading:
         self._calls: list[Call] = []
         self._seen_code: dict[int, object] = {}
         self._unreached: list[tuple[str, Any, Callable[..., bool], bool]] = []  # Members that nothing has named yet.
-        self._old: old_fingerprints.OldFingerprint | None = None
         if type(self.value) in (bool, int, float):  # The commonest input needs no traversal.
             self._facts["value"].append(self.value)
         else:
@@ -142,6 +150,10 @@ class Reading:
     def array(self) -> Array | None:
         """The input itself, if it is an array."""
         return layouts.as_array(self.value, self._shared.backend.xp)
+
+    @property
+    def has_arrays_or_objects(self) -> bool:
+        return bool(self.arrays or self.objects)
 
     def fingerprint(self, with_contents: bool) -> Fingerprint:
         """Ask only when the survey is complete."""
@@ -156,22 +168,20 @@ class Reading:
             self.label,
             value=_digest(self._facts["value"]),
             contents="",
-            objects=_digest(serial_numbers(self.uncomparable)),
-            code=_digest(self._facts["code"] + self._sums("code")),
+            objects=_digest(len(self.uncomparable)),
+            code=self._code_digest(origins.code_digest),
             state="",
-            identities=_digest(serial_numbers(self.objects)),
+            identities=self._identity,
             is_partial=self._is_partial,
+            logic=self._code_digest(origins.logic_digest),
         )
+
+    def _code_digest(self, digest: Callable[[CodeType], str]) -> str:
+        facts = [digest(fact) if isinstance(fact, CodeType) else fact for fact in self._facts["code"]]
+        return _digest(facts + self._sums("code"))
 
     def _sums(self, part: Part) -> list[object]:
         return [self._shared.sum_of(*array) for array in self._unsummed[part]]
-
-    def old_fingerprint(self, before: Fingerprint) -> Fingerprint:
-        if self._old is None:
-            shared = self._shared
-            self._old = old_fingerprints.OldFingerprint(shared.backend, shared.namespace, shared.attributes)
-            self._old.read(self.value, self._extent, self._from_library)
-        return self._old.beside(before)._replace(label=self.label)
 
     @property
     def has_unreached_members(self) -> bool:
@@ -196,6 +206,10 @@ class Reading:
         for batch in batches.values():
             if is_generator_type(type(batch[0])):
                 self._add_generators(batch, task)
+            elif isinstance(batch[0], origins.library_class("h5py", "HLObject")):  # The file behind it is stamped.
+                self._facts[inner.part].append([(os.fspath(item.file.filename), item.name) for item in batch if item])
+                self.handles += batch
+                self.objects += batch
             elif _has_only_identity(batch[0]):
                 self._give_up(batch, task)
             elif summary := self._summarise(batch, inner, is_plain=False):
@@ -211,9 +225,14 @@ class Reading:
     def _give_up(self, values: list[object], task: _Task) -> None:
         if task.part != "code" and not self._from_library:
             self.uncomparable += values
+            self.handles += values
             self.objects += values
             for kind in dict.fromkeys(map(type, values)):
                 self._add_class(kind)
+            # One lock or open file must not hide the other attributes of the user's own object.
+            own = [value for value in values if not origins.is_library_module(type(value).__module__)]
+            for attributes in filter(None, map(own_attributes, filter(self._is_new, own))):
+                self._tasks += [_Task([name, item], "state", task.is_guess) for name, item in attributes.items()]
 
     def _summarise(self, roots: list[object], task: _Task, is_plain: bool) -> Summary | None:
         if (task.part, is_plain) not in self._digesters:
@@ -272,7 +291,7 @@ class Reading:
     def _add_function(self, function: FunctionType, task: _Task) -> None:
         found = syntax.of_function(function.__code__, function.__code__.co_filename)
         self._shared.attributes |= found.attributes
-        self._facts["code"].append(origins.code_digest(function.__code__))
+        self._facts["code"].append(function.__code__)
         scope, captured = function.__globals__, code.captured_by(function)
         in_notebook = notebook_behind(scope) is self._shared.namespace
         held: list[object] = [value for value in (function.__defaults__, function.__kwdefaults__) if value]
@@ -297,14 +316,15 @@ class Reading:
             return
         is_live = (kind.__module__, kind.__qualname__) in self._shared.live_classes
         test = class_members.may_be_used_in_constructing if is_live else class_members.may_be_used
-        self._unreached += [(name, member, test, is_called) for name, member in class_members.members_of(kind)]
+        self._shared.members += (members := class_members.members_of(kind))
+        self._unreached += [(name, member, test, is_called) for name, member in members]
 
     def _reach_members(self) -> bool:
         """Take on the members of classes that some code has now mentioned. True if there are any."""
         waiting, self._unreached = self._unreached, []
         for entry in waiting:
             name, member, may_be_used, is_called = entry
-            if may_be_used(name, member, self._shared.attributes):
+            if name in self._shared.called_methods or may_be_used(name, member, self._shared.attributes):
                 surely_runs = name in self._shared.named_attributes or (is_called and name == "__init__")
                 self._tasks.append(_Task([name, class_members.function_behind(member)], "code", not surely_runs))
             else:
@@ -313,8 +333,8 @@ class Reading:
 
     def clear(self) -> None:
         """Let go of the user's values now, rather than at the next collection."""
-        self.value = self._old = None
-        for held in (self.generators, self.uncomparable, self.objects, self._tasks, self._calls, self._unreached):
+        self.value = None
+        for held in (self.generators, self.uncomparable, self.handles, self.objects, self._tasks, self._calls):
             held.clear()
-        for table in (self.arrays, self._unsummed, self._digesters, self._seen_code):
+        for table in (self.arrays, self._unsummed, self._digesters, self._seen_code, self._unreached):
             table.clear()

@@ -6,8 +6,6 @@ import weakref
 
 from .._process import identity, once
 
-_MOST_WATCHED = 1000
-
 
 def serial_number(value: object) -> int:
     """An address alone could pass to the object's successor, so it serves only where a weak reference cannot."""
@@ -20,8 +18,3 @@ def serial_number(value: object) -> int:
             return key
         numbers[key] = (watch, next(once("object counter", itertools.count)))
     return numbers[key][1]
-
-
-def serial_numbers(values: list[object]) -> list[int]:
-    """Of very many objects, the first ones are enough to show that they were made anew."""
-    return [*map(serial_number, values[:_MOST_WATCHED]), *map(identity, values[_MOST_WATCHED:])]

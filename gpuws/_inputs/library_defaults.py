@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
+from .._library_internals import fits
+
 
 class _Default(NamedTuple):
     module: str
@@ -14,6 +16,8 @@ class _Default(NamedTuple):
 
 def _torch_device(torch: Any) -> object:
     """torch.get_default_device() would start CUDA to learn the device's number."""
+    if not fits("PyTorch's default device"):
+        return torch.get_default_device()
     modes = torch.overrides._get_current_function_mode_stack()
     devices = [mode.device for mode in modes if type(mode).__name__ == "DeviceContext"]
     return devices[-1] if devices else "cpu"
@@ -41,6 +45,9 @@ _DEFAULTS = {
         "jax", "jax_default_matmul_precision", "None", lambda jax: jax.config.jax_default_matmul_precision
     ),
     "jax.prng": _Default("jax", "jax_default_prng_impl", "threefry2x32", lambda jax: jax.config.jax_default_prng_impl),
+    "jax.threefry": _Default(
+        "jax", "jax_threefry_partitionable", "True", lambda jax: jax.config.jax_threefry_partitionable
+    ),
 }
 
 

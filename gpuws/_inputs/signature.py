@@ -3,15 +3,12 @@
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._process import once
 from . import file_stamps, library_defaults
-from .comparison import Change, Fingerprint, Input, compare_inputs, for_other_backend, with_present_identities
+from .comparison import Differences, Fingerprint, Input, compare_inputs, for_other_backend, renewed
 from .generators import Draws
-
-_OLD_FIELDS = 5  # The first release cannot read a fingerprint with more, and would overwrite its entry.
 
 
 def process_token() -> str:
@@ -28,11 +25,10 @@ class Signature(NamedTuple):
     defaults: dict[str, str] | None = None  # None if they cannot matter, or were not recorded.
     watched: dict[str, str] | None = None  # Stamps of what `--watch` named.
     as_given: dict[str, str] | None = None  # The earlier `state_of` each input that the result took in and changed.
+    called: list[str] | None = None  # The user's methods that ran although no code of theirs names them.
 
     def as_json(self) -> dict[str, Any]:
-        inputs = {key: parts[:_OLD_FIELDS] for key, parts in self.inputs.items()}
-        more = {key: parts[_OLD_FIELDS:] for key, parts in self.inputs.items()}
-        return self._asdict() | {"inputs": inputs, "more_of_inputs": more}
+        return self._asdict()
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Signature":
@@ -40,15 +36,6 @@ class Signature(NamedTuple):
         inputs = {key: Fingerprint(*parts, *more.get(key, ())) for key, parts in stored["inputs"].items()}
         newer = {name: stored[name] for name in cls._field_defaults if name in stored}
         return cls(stored["text"], inputs, stored["files"], stored["process"], **newer)
-
-
-@dataclass
-class Differences:
-    changed: list[str] = field(default_factory=list)  # These rebuild the array.
-    mutated: list[str] = field(default_factory=list)  # The contents of objects. So do these, unless it is kept.
-    edited: list[str] = field(default_factory=list)  # The rest are only reported.
-    unchecked: list[str] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
 
 
 def record(text: str, inputs: Mapping[str, Input]) -> Signature:
@@ -77,36 +64,44 @@ def _shared_dict(items: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     return dict(items)
 
 
-def compare(old: Signature, inputs: Mapping[str, Input]) -> Differences:
-    """Compare the cheap parts first, and read arrays only if those agree. Undefined inputs are ignored."""
-    found = Differences()
-    files = file_stamps.compare(old.files | (old.watched or {}))
-    found.changed += files.changed
-    found.missing += files.missing
-    found.unchecked += files.unchecked
-    if old.defaults is not None:
-        found.changed += library_defaults.changed(old.defaults)
-    is_same_process = old.process == process_token()
-    changes = compare_inputs(_expected(old, inputs), inputs, is_same_process, with_contents=not found.changed)
-    found.changed[:0] = changes[Change.DATA] + changes[Change.REBOUND]
-    found.unchecked[:0] = changes[Change.UNCHECKED]
-    found.mutated, found.edited = changes[Change.CONTENTS], changes[Change.CODE]
+def compare(old: Signature, inputs: Mapping[str, Input], in_full: bool = False) -> Differences:
+    """Unless `in_full`, arrays are read only if all the cheap parts agree. Undefined inputs are ignored."""
+    changed = file_stamps.changed(old.files | (old.watched or {}))
+    changed += [] if old.defaults is None else library_defaults.changed(old.defaults)
+    expected, is_same_process = _expected(old, inputs), old.process == process_token()
+    found = compare_inputs(expected, inputs, is_same_process, in_full)
+    if not (in_full or changed or found.changed):
+        found = compare_inputs(expected, inputs, is_same_process, True)
+    found.changed += changed
     return found
 
 
 def edited(old: Signature, inputs: Mapping[str, Input]) -> list[str]:
     """The labels of the inputs whose code differs. Only arrays that are part of that code are read."""
-    known = {key: source for key, source in inputs.items() if key in old.inputs}
-    return compare_inputs(old.inputs, known, is_same_process=False, with_contents=False)[Change.CODE]
+    pairs = ((before, inputs[key].fingerprint(False)) for key, before in old.inputs.items() if key in inputs)
+    return [now.label for before, now in pairs if before.is_comparable and not now.has_code_of(before)]
 
 
 def with_present_objects(old: Signature, inputs: Mapping[str, Input]) -> Signature:
     """On reuse, take today's objects as the ones to compare with from now on."""
     is_same_process = old.process == process_token()
-    renewed = {key: with_present_identities(f, inputs.get(key), is_same_process) for key, f in old.inputs.items()}
+    now = {key: renewed(before, inputs.get(key), is_same_process) for key, before in old.inputs.items()}
+    now |= {key: source.fingerprint(True) for key, source in inputs.items() if key not in now}
     # Objects are numbered from the start in each process, so equal fingerprints may still need this process's token.
-    needs_token = not is_same_process and any(f.objects or f.identities for f in renewed.values())
-    return old if renewed == old.inputs and not needs_token else old._replace(inputs=renewed, process=process_token())
+    needs_token = not is_same_process and any(each.identities for each in now.values())
+    return old if now == old.inputs and not needs_token else old._replace(inputs=now, process=process_token())
+
+
+def accepting(old: Signature | None, text: str, inputs: Mapping[str, Input]) -> Signature:
+    """A record by which all is unchanged now. What only an evaluation shows is taken over from the earlier one."""
+    new, stamper = record(text, inputs), file_stamps.Stamper()
+    if old is None:
+        return new
+    return new._replace(
+        files={key: stamper.again(key, stamp) or file_stamps.ABSENT for key, stamp in old.files.items()},
+        defaults=None if old.defaults is None else library_defaults.present_defaults(),
+        called=old.called,
+    )
 
 
 def carried_over(old: Signature, is_other_backend: bool, is_other_machine: bool) -> Signature:

@@ -21,6 +21,8 @@ def restore(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace, names: lis
         if name in live:
             status = "already live" if live[name] else "already live, and bound again"
             status += "; accepted as it is" if notices.pop(name, None) else ""
+        if current[name].origin.question == "accepted":
+            status = "accepted as it is, so its declaration now passes"
         print(status_line(runtime.overview, Outcome(current[name], None, status, notices.get(name, ()))))
     if len(restored) > MOST_LINES:
         print(f"and {len(restored) - MOST_LINES} more")

@@ -1,4 +1,4 @@
-"""An object entry's contents: putting the object together, and telling whether it is still as declared."""
+"""An entry's contents: putting its object together, and telling whether it is still as declared."""
 
 import contextlib
 
@@ -15,8 +15,8 @@ from .._units import as_word
 from .._values import digest
 from .._values.adapters import tensors
 from .._values.regions import place_of
-from .._values.skeleton import Unloadable, Unstorable, put_together
-from . import links
+from .._values.skeleton import Unloadable, Unstorable, load_shared
+from . import links, sharers
 
 
 def _total_bytes(members: list[Member]) -> int:
@@ -42,15 +42,17 @@ class Contents:
             return
         if (memories := self._store.values.arrays_of(entry)) is None:
             return
+        for later in sharers.to_load_first(entry, self._store.objects.all()):
+            self.put_together(later)
         try:
-            value = put_together(entry.object.recording.skeleton, memories)
+            value, containers = load_shared(entry.object.recording.skeleton, memories)
         except Unloadable as error:
             name = entry.name
             raise Error(
                 f"{name} cannot be reattached, and goes on waiting. {error} %gpu save {as_word(name)} FILE.safetensors "
                 f"saves its buffers as they are; %gpu free {as_word(name)} gives it up."
             ) from None
-        self._store.objects.set_value(entry, value)
+        self._store.objects.set_value(entry, value, containers)
 
     def checksums(self, members: list[Member]) -> list[int]:
         return list(map(self._backend().checksum, map(self._store.blocks.bytes_of, members)))
@@ -86,7 +88,33 @@ class Contents:
         except Unstorable:
             return ""
 
-    def is_modified(self, entry: Entry) -> bool:
+    def take_as_declared(self, entry: Entry) -> None:
+        """Have an entry count as unmodified from now on. An object has just been recorded."""
+        if held := entry.object:
+            own = [member for member in entry.members if not member.is_borrowed]
+            pristine = self.pristine(held.value(), held.recording.skeleton, entry.members, own)
+            self._store.objects.set_lineage(entry, held.lineage._replace(pristine=pristine))
+        elif not entry.incomplete and (arrays := self._store.values.arrays_of(entry)):
+            self._store.reset(entry, entry, list(map(self._backend().checksum, arrays)))
+
+    def take_as_modified(self, entry: Entry) -> None:
+        """No declaration would give these contents, whatever is written to them."""
+        if entry.object:
+            self._store.objects.set_lineage(entry, entry.object.lineage._replace(pristine=None))
+        else:
+            self._store.reset(entry, entry, [None] * len(entry.members))
+
+    def is_modified(self, entry: Entry, may_have_run: bool = False) -> bool:
+        """`may_have_run` says that code which could reach it has run, although it is not marked as in use."""
+        if entry.object:
+            return self._is_object_modified(entry, may_have_run)
+        arrays = self._store.values.arrays_of(entry)
+        if arrays is None or entry.incomplete or entry.altered_dict() is not None:
+            return True
+        pairs = zip(entry.live_members(), arrays, strict=True)
+        return any(m.checksum is None or m.checksum != self._backend().checksum(array) for m, array in pairs)
+
+    def _is_object_modified(self, entry: Entry, may_have_run: bool) -> bool:
         """The cheap signs come first, since comparing a whole model takes longer than reattaching it."""
         held = held_by(entry)
         if (pristine := held.lineage.pristine) is None or self._store.values.arrays_of(entry) is None:
@@ -95,7 +123,7 @@ class Contents:
         checked = [member for member in counted if member.checksum is not None]
         if pristine.nbytes != _total_bytes(counted) or any(self.checksums([m]) != [m.checksum] for m in checked):
             return True
-        is_recorded = entry.is_waiting or not entry.in_use
+        is_recorded = entry.is_waiting or not (entry.in_use or may_have_run)
         is_same = xxhash.xxh3_128_hexdigest(held.recording.skeleton) == pristine.skeleton_digest
         if is_recorded and is_same and len(checked) == len(counted):
             return False

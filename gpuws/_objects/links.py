@@ -5,7 +5,7 @@ parameter objects, with the same `requires_grad`, and that the rest of it is unc
 input itself, it sees every change to that rest, so it is enough that the input is the same object.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import xxhash
@@ -30,6 +30,7 @@ class Link(NamedTuple):
     identities: set[int]  # Of its parameters and optimizers.
     lies_in_members: bool
     has_modules: bool
+    has_shared_parts: bool  # Lists, dicts or instances of it were left out, as the object has them too.
 
     def as_text(self, is_contained: bool = False, settings_before: str = "") -> str:
         """An optimizer writes its defaults into the groups that it is given, so they may be met in either state."""
@@ -61,10 +62,15 @@ def _trained_parts(roots: Iterable[Any]) -> Iterator[Any]:
         yield part
 
 
-def link_to(value: object, members: list[Member], checksum: Callable[[Array], int]) -> Link | None:
-    """Describe `value` as an input of the object that has these `members`. None if it cannot be taken apart."""
+def link_to(
+    value: object, members: list[Member], checksum: Callable[[Array], int], shared_parts: Set[int] = frozenset()
+) -> Link | None:
+    """Describe `value` as an input of the object that has these `members`. None if it cannot be taken apart.
+
+    What is in the parts with these identities is left out.
+    """
     try:
-        summary = Digester(_goes_by_identity).summarise([value])
+        summary = Digester(_goes_by_identity, passes_over=shared_parts).summarise([value])
     except Exception:
         return None
     resident = (member for member in members if member.buffer and not member.buffer.is_copy)
@@ -96,6 +102,7 @@ def link_to(value: object, members: list[Member], checksum: Callable[[Array], in
         set(map(identity, trained)),
         bool(shared),
         any(map(modules.is_module, summary.set_aside)),
+        summary.has_passed_over,
     )
 
 

@@ -20,7 +20,7 @@ from .._memory.dtypes import as_dtype, name_of
 from .._memory.heap import Span
 from .cluster import Spread
 from .entry import Checkpoint, Entry, LastUse, Member, Origin, OutOfDate, Source, checkpoint_entry
-from .held_object import BufferFacts, HeldObject, Lineage, Pristine, Recording
+from .held_object import BufferFacts, HeldObject, Lineage, Pristine, Recording, Undo
 
 TEXT_LIMIT = protocol.MESSAGE_LIMIT // 4  # Escaping may double a text, and a batch may hold one more.
 _REUSE_VERSION = 1
@@ -97,6 +97,7 @@ def _object_from(facts: Message, skeleton: bytes) -> HeldObject:
         wrappings=tuple(map(Signature.from_json, facts["wrappings"])),
         changed_by=tuple(facts["changed_by"]),
         spread=Spread.from_json(facts["spread"]) if facts.get("spread") else None,
+        undos=tuple(Undo(*undo) for undo in facts.get("undos", ())),
     )
     return HeldObject(Recording(facts["kind"], skeleton, tuple(facts["left_out"])), lineage)
 
@@ -108,10 +109,8 @@ def _shape_and_dtype(members: list[Message]) -> Message:
 
 
 def _reuse_facts(entry: Entry) -> Message:
-    """The first release passes over these, as it does over the signature's newer fields."""
-    origin = entry.origin
-    facts = {"source": origin.source, "reads": origin.reads, "once": origin.once, "out_of_date": entry.out_of_date}
-    return {"version": _REUSE_VERSION, **facts}
+    facts = {name: getattr(entry.origin, name) for name in ("source", "reads", "once", "evaluation", "question")}
+    return {"version": _REUSE_VERSION, **facts, "out_of_date": entry.out_of_date}
 
 
 def _with_reuse_facts(entry: Entry, facts: Message | None) -> Entry:
@@ -119,8 +118,13 @@ def _with_reuse_facts(entry: Entry, facts: Message | None) -> Entry:
         if facts["version"] != _REUSE_VERSION:
             raise Unreadable
         source = facts["source"] and Source(tuple(facts["source"][0]), facts["source"][1])
-        reads, once = tuple(map(tuple, facts["reads"])), bool(facts.get("once"))
-        entry.origin = entry.origin._replace(source=source, reads=reads, once=once)
+        entry.origin = entry.origin._replace(
+            source=source,
+            reads=tuple(map(tuple, facts["reads"])),
+            once=bool(facts.get("once")),
+            evaluation=facts.get("evaluation", entry.id),
+            question=facts.get("question"),
+        )
         entry.out_of_date = facts["out_of_date"] and OutOfDate(*facts["out_of_date"])
     return entry
 

@@ -66,7 +66,7 @@ class Source(NamedTuple):
 
 
 class OutOfDate(NamedTuple):
-    """Its declaration would now give something else."""
+    """Something that it was declared from has changed, and its line has not been run since."""
 
     reason: str
     is_inherited: bool = False  # It ends when the entries that it was declared from are no longer out of date.
@@ -81,6 +81,8 @@ class Origin(NamedTuple):
     source: Source | None = None
     reads: tuple[tuple[str, str], ...] = ()  # The name and id of each entry that it was declared from.
     once: bool = False  # Its inputs are not looked at, so its declaration might not make it again.
+    evaluation: str = ""  # Stands for the one that it comes from. That lasts over a rollback, and over stepping on.
+    question: Literal["asked", "accepted"] | None = None  # Its declaration has failed, since it holds work.
 
 
 class LastUse(NamedTuple):
@@ -147,6 +149,10 @@ class Entry:
     last_use: LastUse = field(default_factory=lambda: LastUse(None, time.monotonic()))
     revision: int = 0  # The ledger's version at its last change.
     id: str = field(default_factory=lambda: os.urandom(8).hex())
+
+    def __post_init__(self) -> None:
+        if not self.origin.evaluation:
+            self.origin = self.origin._replace(evaluation=self.id)
 
     @property
     def title(self) -> str:

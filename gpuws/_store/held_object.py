@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeAlias
 from .._holders.holder import Ranges
 from .._inputs.signature import Signature
 from .._memory.heap import Span
+from .._process import identity
+from .._values.containers import Containers, times_held
 from .._values.members import Role
 from .cluster import Spread
 
@@ -42,6 +44,16 @@ class Pristine(NamedTuple):
     ignores_parameters: bool = False  # They are another entry's, and count in neither the fingerprint nor the size.
 
 
+class Undo(NamedTuple):
+    """An unmodified object as it was before another declaration was built into it, or wrapped it."""
+
+    by: str  # The name that was declared.
+    wrappings: int  # How many it had.
+    kind: str
+    skeleton: str  # In base64.
+    buffers: list[str]  # What tells each of them among the entry's members, for as long as it is unchanged.
+
+
 class Lineage(NamedTuple):
     """How an object stands to its declaration and to other objects."""
 
@@ -52,14 +64,19 @@ class Lineage(NamedTuple):
     live_classes: tuple[tuple[str, str], ...] = ()  # The user's, by module and name. Its instances follow their edits.
     has_computed_data: bool = False  # Besides those parts, it holds data that may have been computed from them.
     wrappings: tuple[Signature, ...] = ()  # Later declarations, each of which wrapped what the earlier ones gave.
-    changed_by: tuple[str, ...] = ()  # The entries whose declarations changed this object.
+    changed_by: tuple[str, ...] = ()  # The entries whose declarations gave this object other parameters or arrays.
     spread: Spread | None = None  # Set if the object is a Dask array over chunks that workers hold.
+    undos: tuple[Undo, ...] = ()  # Oldest first.
+
+    @property
+    def changers(self) -> set[str]:
+        return {*self.changed_by, *(undo.by for undo in self.undos)}
 
 
 class Footprint(NamedTuple):
     """What a live object consisted of when it was last recorded."""
 
-    nodes: frozenset[str]
+    containers: Containers
     root_node: str | None
     identities: frozenset[int]
     memory: Ranges[bool]
@@ -74,7 +91,8 @@ class Reference:
     A dict, list or tuple cannot be referred to weakly. It is held, and its reference count is watched instead.
     """
 
-    def __init__(self, value: object, on_death: Callable[[object], None]) -> None:
+    def __init__(self, value: object, on_death: Callable[[object], None], loaded: Containers | None = None) -> None:
+        self.loaded = loaded  # If it was put together, this has the ids of its containers until it is recorded.
         self.is_weak = bool(type(value).__weakrefoffset__)
         self._link = weakref.ref(value, on_death) if self.is_weak else None
         self._value = None if self.is_weak else value
@@ -87,7 +105,7 @@ class Reference:
 
     def is_only_one(self) -> bool:
         """Whether it holds an object that nothing else does. The call itself adds one reference."""
-        return self._link is None and sys.getrefcount(self._value) <= 2
+        return self._link is None and sys.getrefcount(self._value) <= 2 + times_held(identity(self._value))
 
 
 @dataclass(eq=False, slots=True)
@@ -103,3 +121,10 @@ class HeldObject:
     def value(self) -> object:
         """None if it is not alive."""
         return None if self.reference is None else self.reference()
+
+    def let_containers_go(self) -> None:
+        """They are held for the sake of their ids, and must not be the reason that the object or its memory lives."""
+        if self.reference is not None:
+            self.reference.loaded = None
+        if self.footprint is not None:
+            self.footprint.containers.clear()

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
+from .._values.containers import Containers
 from .entry import Entry, Member
 from .held_object import Footprint, HeldObject, Lineage, Recording, Reference
 from .ledger import Ledger
@@ -40,13 +41,14 @@ class StoredObjects:
         """The entries whose objects are in the user's hands, other than attached ones, which are never recorded."""
         return [entry for entry in list(self._ledger.objects) if entry.state == "live" and not entry.attached]
 
-    def set_value(self, entry: Entry, value: object) -> None:
+    def set_value(self, entry: Entry, value: object, loaded: Containers | None = None) -> None:
         """Give an entry its live object. The workspace holds that until the entry is taken."""
         with self._lock.held():
             held = held_by(entry)
             if entry.is_current:
                 self._lock.drop_afterwards((held.reference, held.held))
-                held.reference, held.held = Reference(value, functools.partial(self._on_death, entry)), (value,)
+                held.reference = Reference(value, functools.partial(self._on_death, entry), loaded)
+                held.held = (value,)
 
     def _on_death(self, entry: Entry, _: object) -> None:
         """Runs in a finalizer, on any thread, so it takes no lock."""
@@ -54,6 +56,7 @@ class StoredObjects:
         if reference is None or not reference.is_dead():  # The entry has left, or has been given another object.
             return
         self._dead.append(entry)
+        held_by(entry).let_containers_go()
         for member in entry.members:
             member.held = None
         self._wake()
@@ -77,6 +80,8 @@ class StoredObjects:
             held = held_by(entry)
             if entry.is_held or (reference := held.reference) is None:
                 continue
+            if reference.is_weak and not entry.is_bound():  # One of them may lead back to the object.
+                held.let_containers_go()
             if reference.is_only_one() or (entry.has_lost_name() and not (reference.is_weak and _is_resident(entry))):
                 with self._lock.held():
                     if entry.state == "live":
@@ -90,6 +95,9 @@ class StoredObjects:
                 return
             self._lock.drop_afterwards(held.footprint)
             held.footprint = footprint
+            if held.reference is not None:
+                self._lock.drop_afterwards(held.reference.loaded)
+                held.reference.loaded = None
             self.note_unrecorded(entry, None)
             if recording != held.recording or members != entry.members:
                 leaving = set(entry.members).difference(members)

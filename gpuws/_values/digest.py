@@ -16,7 +16,7 @@ import os
 import pathlib
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from itertools import chain, compress, count, islice
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -78,6 +78,7 @@ class Summary:
         self.set_aside: list[Any] = []
         self.texts: list[str] = []
         self.is_partial = False  # Hooks that cannot be pickled were left out.
+        self.has_passed_over = False
 
 
 def sum_of(found: Elements, checksum: Checksum) -> tuple[int, bool]:
@@ -97,10 +98,19 @@ class _Group(NamedTuple):
 
 
 class Digester:
-    """Visits each object once over all its traversals. Objects whose type `sets_aside` picks are only listed."""
+    """Visits each object once over all its traversals. Objects whose type `sets_aside` picks are only listed.
 
-    def __init__(self, sets_aside: Callable[[type], bool] = lambda kind: False, comparer: Comparer | None = None):
+    Any other object whose identity is in `passes_over` counts only as being there.
+    """
+
+    def __init__(
+        self,
+        sets_aside: Callable[[type], bool] = lambda kind: False,
+        comparer: Comparer | None = None,
+        passes_over: Set[int] = frozenset(),
+    ) -> None:
         self._sets_aside = sets_aside
+        self._passes_over = passes_over
         self._comparer = comparer or Comparer()
         self._groups = dict(_BUILT_IN_GROUPS)
         self._may_be_functions: set[type] = set()
@@ -128,6 +138,8 @@ class Digester:
         return summary
 
     def _next_level(self, level: list[Any]) -> list[Any]:
+        if self._passes_over and not self._passes_over.isdisjoint(map(identity, level)):
+            level = list(map(self._unless_passed_over, level))
         kinds = list(map(type, level))
         groups = {kind: self._groups.get(kind) or self._group_for(kind) for kind in dict.fromkeys(kinds)}
         if unsure := self._may_be_functions.intersection(groups):
@@ -152,6 +164,12 @@ class Digester:
             if batch := self._first_visits(batch) if group.is_numbered else batch:
                 children += group.open(self, batch)
         return children
+
+    def _unless_passed_over(self, value: object) -> object:
+        if identity(value) not in self._passes_over or self._sets_aside(type(value)):
+            return value
+        self._summary.has_passed_over = True
+        return "passed over"
 
     def _first_visits(self, batch: list[Any]) -> list[Any]:
         first, self._visits = self._visits, self._visits + len(batch)

@@ -15,7 +15,7 @@ import xxhash
 
 from ..._process import once
 from .host_streams import seed_in_sequence
-from .stream import Stream, chosen, derived_seed
+from .stream import UNREACHABLE, Stream, chosen
 
 _CURAND = "cupy_backends.cuda.libs.curand"
 # The functions that draw, with the arguments that they take after the count. Those do not affect the position.
@@ -28,9 +28,25 @@ _DRAWING: dict[str, tuple[float, ...]] = {
     "generateLogNormal": (0.0, 1.0),
     "generateLogNormalDouble": (0.0, 1.0),
 }
-_MOST_RUNS = 100
 _MOST_CALLS = 2000
 _SCRATCH_ITEMS = 1 << 22
+
+
+class _Calls:
+    """Calls to cuRAND, for as long as they are few enough to make again."""
+
+    def __init__(self) -> None:
+        self.runs: list[list[Any]] = []  # The function, its count and its repeats.
+        self.total = 0
+
+    def add(self, function: str, count: int) -> None:
+        self.total += 1
+        if self.total > _MOST_CALLS:
+            self.runs.clear()
+        elif self.runs and self.runs[-1][:2] == [function, count]:
+            self.runs[-1][2] += 1
+        else:
+            self.runs.append([function, count, 1])
 
 
 class _History:
@@ -40,15 +56,13 @@ class _History:
         self.seed = seed
         self.digest = str(seed).encode()
         self.state_when_seeded: bytes | None = None
-        # Since the evaluation began: the function, its count and its repeats. None once there are too many.
-        self.runs: list[list[Any]] | None = []
+        self.since_seeding, self.in_evaluation = _Calls(), _Calls()
+        self.is_complete = True  # False if it was seeded before gpuws could count.
 
     def add(self, function: str, count: int) -> None:
         self.digest = xxhash.xxh3_64_digest(self.digest + f"{function} {count}".encode())
-        if self.runs and self.runs[-1][:2] == [function, count]:
-            self.runs[-1][2] += 1
-        elif self.runs is not None:
-            self.runs = [*self.runs, [function, count, 1]] if len(self.runs) < _MOST_RUNS else None
+        self.since_seeding.add(function, count)
+        self.in_evaluation.add(function, count)
 
 
 def _histories() -> "weakref.WeakValueDictionary[int, _History]":
@@ -115,13 +129,16 @@ class RandomStateStream(Stream):
     def _history(self) -> _History:
         """One that was seeded in the cell that imported CuPy is taken to have drawn nothing since."""
         known: _History | None = getattr(self._generator, "_gpuws_history", None)
-        return known or _start_history(self._generator, int(self._generator._rk_seed))
+        if known is None:
+            known = _start_history(self._generator, int(self._generator._rk_seed))
+            known.is_complete = False
+        return known
 
     def _on_its_device(self) -> Any:
         return contextlib.nullcontext() if self._device is None else self._cupy.cuda.Device(self._device)
 
     def begin(self) -> None:
-        self._history.runs, self._history.state_when_seeded = [], None
+        self._history.in_evaluation, self._history.state_when_seeded = _Calls(), None
 
     def state(self) -> bytes:
         return _state_of(self._generator, self._history)
@@ -133,18 +150,25 @@ class RandomStateStream(Stream):
         return chosen(self._history.seed)
 
     def is_unused(self) -> bool:
-        return self._history.runs == [] and self._history.seed == self._generator._rk_seed
+        return not self._history.in_evaluation.total and self._history.seed == self._generator._rk_seed
 
-    def ending(self) -> dict[str, Any]:
-        runs = self._history.runs
-        if runs is None or sum(repeats for _, _, repeats in runs) > _MOST_CALLS:
-            self.reseed(derived_seed(self.state()))  # This position is as repeatable, and quick to reach.
+    def ending(self) -> Any:
         history = self._history
-        seed = None if history.state_when_seeded is None else history.seed
-        runs = [list(run) for run in history.runs or ()]
-        return {"seed": seed, "calls": runs, "kernel_seed": int(self._generator._rk_seed)}
+        return self._way_here(None if history.state_when_seeded is None else history.seed, history.in_evaluation)
 
-    def move_to(self, ending: dict[str, Any]) -> None:
+    def position(self) -> Any:
+        history = self._history
+        return self._way_here(history.seed, history.since_seeding) if history.is_complete else UNREACHABLE
+
+    def _way_here(self, seed: int | None, calls: _Calls) -> Any:
+        if calls.total > _MOST_CALLS:
+            return UNREACHABLE
+        return {"seed": seed, "calls": [list(run) for run in calls.runs], "kernel_seed": int(self._generator._rk_seed)}
+
+    def move_to(self, ending: dict[str, Any] | int) -> None:
+        if isinstance(ending, int):  # Stored checkpoints may have a seed for a position.
+            self.reseed(ending)
+            return
         if ending["seed"] is not None:
             self.reseed(ending["seed"])
         history, functions = self._history, once("cuRAND functions", _count_draws)
@@ -165,7 +189,7 @@ class RandomStateStream(Stream):
 
 
 class BitGeneratorStream(Stream):
-    """Its state is megabytes on the device, so an evaluation that draws from it ends by reseeding it."""
+    """Its state is megabytes on the device, which is too much to record."""
 
     def __init__(self, generator: Any) -> None:
         self.core = self._bits = getattr(generator, "bit_generator", generator)
@@ -176,12 +200,11 @@ class BitGeneratorStream(Stream):
     def seed(self) -> str | None:
         return seed_in_sequence(self._bits._seed_seq)
 
-    def ending(self) -> int:
-        seed = derived_seed(self.state())
-        self.reseed(seed)
-        return seed
+    def ending(self) -> str:
+        return UNREACHABLE
 
     def move_to(self, ending: int) -> None:
+        """Stored entries may have a seed for a position."""
         self.reseed(ending)
 
     def reseed(self, seed: int) -> None:

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import os
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import xxhash
@@ -13,7 +14,7 @@ import xxhash
 from ..._process import identity, once
 from ..stand_ins import listening
 from . import kinds
-from .stream import Stream, derived_seed
+from .stream import UNREACHABLE, Stream, derived_seed
 
 _VARIABLE = "variable "
 _UNKNOWN = "unknown"  # The digest of a generator that did not exist before the evaluation.
@@ -23,6 +24,7 @@ class Draw(TypedDict):
     before: str | None  # A digest of the state. None if the declaration seeded the generator before drawing.
     after: Any  # None for a variable that was read but not drawn from, as when a copy of it was.
     seed: str | None  # The seed in force, before the evaluation unless the declaration set it.
+    seeding: NotRequired[str]  # Which seeding had come last when the declaration last ran.
 
 
 Draws = dict[str, Draw]
@@ -31,9 +33,10 @@ Draws = dict[str, Draw]
 class Judgement(NamedTuple):
     """The labels of the generators that are not where they were. All are empty if reuse is as good as evaluating."""
 
-    remade: list[str]  # Variables with another seed, which rebuild the entry.
-    reseeded: list[str]  # Global generators with another seed, which make it out of date.
-    elsewhere: list[str]  # The rest, which make it an earlier random draw.
+    reseeded: list[str]  # They have another seed.
+    newly_seeded: list[str]  # They have a seed, and had none.
+    out_of_step: list[str]  # They were seeded again, and reuse would not give the numbers of a clean run from there.
+    elsewhere: list[str]  # They have only moved on, and one draw is as good as another.
 
 
 def _streams(variables: Mapping[str, object], wanted: Mapping[str, Draw]) -> dict[str, Stream]:
@@ -67,8 +70,21 @@ def _seed(key: str, stream: Stream) -> str | None:
     return seed if owner == _owner(key, stream) else None
 
 
-def note_seeds() -> None:
-    """Call between cells, so that a seed is seen before later cells' draws hide it."""
+def _last_seeding() -> list[str]:
+    return once("last seeding", lambda: [os.urandom(4).hex()])
+
+
+def _seeding_of(key: str, stream: Stream) -> str:
+    return f"{_last_seeding()[0]} {_owner(key, stream)}"
+
+
+def note_seeds(source: str = "") -> None:
+    """Call before each cell, so that a seed is seen before later draws hide it.
+
+    Setting the same seed again leaves no trace in a generator, so any cell that speaks of a seed is taken to do that.
+    """
+    if "seed" in source.lower():
+        _last_seeding()[0] = os.urandom(4).hex()
     for key, stream in kinds.global_streams().items():
         _seed(key, stream)
 
@@ -110,10 +126,12 @@ class DrawWatch:
             stack.enter_context(listening(module, restores, functools.partial(self._restoring, prefix)))
 
     def _finish(self) -> None:
+        if not kinds.can_follow():  # It may have drawn anything.
+            self.draws["a generator that cannot be followed"] = Draw(before=None, after=UNREACHABLE, seed=None)
         variables = {key: stream for key, stream in self._streams.items() if key.startswith(_VARIABLE)}
         for key, stream in (kinds.global_streams() | variables).items():
             if (draw := self._draw(key, stream)) is not None:
-                self.draws[key] = draw
+                self.draws[key] = draw | {"seeding": _seeding_of(key, stream)}
 
     def _draw(self, key: str, stream: Stream) -> Draw | None:
         first_device = f"{kinds.TORCH_CUDA}0"  # Before CUDA starts, it stands for all of them.
@@ -157,20 +175,32 @@ def watching(variables: Mapping[str, object]) -> Iterator[DrawWatch]:
 
 def judge(draws: Mapping[str, Draw], variables: Mapping[str, object]) -> Judgement:
     """It changes no generator. A variable that is no longer defined is ignored."""
-    found = Judgement([], [], [])
+    found = Judgement([], [], [], [])
     streams = _streams(variables, draws) if draws else {}
     for key, draw in draws.items():
-        stream, is_variable = streams.get(key), key.startswith(_VARIABLE)
-        if draw["before"] is None or (stream is None and is_variable):
+        stream, label = streams.get(key), key.removeprefix(_VARIABLE)
+        if stream is None and key.startswith(_VARIABLE):
             continue
-        label, seed = key.removeprefix(_VARIABLE), None if stream is None else _seed(key, stream)
-        if stream is not None and _digest(stream.state()) == draw["before"]:
-            continue
-        if seed not in (None, draw["seed"]):
-            (found.remade if is_variable else found.reseeded).append(label)
+        seed = None if stream is None else _seed(key, stream)
+        if draw["before"] is None or (stream is not None and _digest(stream.state()) == draw["before"]):
+            found.out_of_step.extend([label] if draw["after"] == UNREACHABLE else [])
+        elif seed not in (None, draw["seed"]):
+            (found.newly_seeded if draw["seed"] is None else found.reseeded).append(label)
         elif draw["after"] is not None:
-            found.elsewhere.append(label)
+            was_seeded_again = stream and seed and draw.get("seeding") != _seeding_of(key, stream)
+            (found.out_of_step if was_seeded_again else found.elsewhere).append(label)
     return found
+
+
+def renewed(draws: Draws, variables: Mapping[str, object], takes_seeds: bool = False) -> Draws:
+    """The record from now on, of draws that are being reused. `takes_seeds` makes the present seeds theirs."""
+    streams, now = _streams(variables, draws), dict(draws)
+    for key in draws.keys() & streams.keys():
+        if (seed := _seed(key, streams[key])) is not None:
+            now[key] = draws[key] | {"seeding": _seeding_of(key, streams[key])}
+            if takes_seeds and draws[key]["before"] is not None:
+                now[key]["seed"] = seed
+    return now
 
 
 def advance(draws: Mapping[str, Draw], variables: Mapping[str, object], entry_id: str) -> None:
@@ -181,10 +211,10 @@ def advance(draws: Mapping[str, Draw], variables: Mapping[str, object], entry_id
         if stream is None or draw["after"] is None:
             continue
         _seed(key, stream)  # Moving on may hide it.
-        if draw["before"] in (None, _digest(state := stream.state())):
+        if draw["before"] in (None, _digest(state := stream.state())) and draw["after"] != UNREACHABLE:
             stream.move_to(draw["after"])
             if draw["before"] is None:
                 _last_seeds()[key] = (_owner(key, stream), draw["seed"])
-        else:
+        else:  # Later draws must be repeatable, and must not repeat the entry's.
             stream.reseed(derived_seed(state + entry_id.encode()))
             stream.spawn_past(draw["after"])

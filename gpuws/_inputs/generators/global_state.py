@@ -2,25 +2,28 @@
 
 from typing import Any
 
-from .kinds import CUPY, global_streams, make_cupy_global
-from .stream import derived_seed
+from .kinds import global_streams, make_cupy_global
+from .stream import UNREACHABLE
 
 
 def capture() -> dict[str, Any]:
-    """cuRAND cannot tell its position, so CuPy's generators are reseeded from their state, and that seed is kept."""
+    """It moves no generator. One that could not be put back is noted by its state, so that a change shows."""
     positions = {}
     for key, stream in global_streams().items():
-        if key.startswith(CUPY):
-            positions[key] = derived_seed(stream.state())
-            stream.reseed(positions[key])
-        elif stream.has_position():
-            positions[key] = stream.ending()
+        if stream.has_position():
+            position = stream.position()
+            positions[key] = {UNREACHABLE: stream.state().hex()} if position == UNREACHABLE else position
     return positions
 
 
-def restore(positions: dict[str, Any]) -> None:
-    """Passes over the generators of libraries that are not imported."""
-    streams = global_streams(positions)
+def restore(positions: dict[str, Any]) -> list[str]:
+    """Returns the generators that could not be put back. Passes over those of libraries that are not imported."""
+    streams, astray = global_streams(positions), []
     for key, position in positions.items():
-        if (stream := streams.get(key) or make_cupy_global(key)) is not None:
-            (stream.reseed if key.startswith(CUPY) else stream.move_to)(position)
+        if (stream := streams.get(key) or make_cupy_global(key)) is None:
+            continue
+        if not isinstance(position, dict) or UNREACHABLE not in position:
+            stream.move_to(position)
+        elif position[UNREACHABLE] != stream.state().hex():
+            astray.append(key)
+    return astray

@@ -1,5 +1,6 @@
 """Finding the generators of the libraries that the user has imported."""
 
+import functools
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._library_internals import RELIANCES, fits
 from .cupy_streams import BitGeneratorStream, RandomStateStream, follow_cupy
 from .host_streams import NumpyStream, PythonStream
 from .stream import Stream
@@ -14,12 +16,27 @@ from .torch_streams import CudaStream, TorchStream, UnstartedCudaStream
 
 PYTHON, NUMPY, TORCH = "random", "numpy.random", "torch"
 TORCH_CUDA, CUPY = "torch.cuda:", "cupy.random:"  # The device's number follows.
+_RELIED_ON = ("seeding functions", "PyTorch's queued seeds", "CuPy's generators", "cuRAND's calls")
+
+
+@functools.cache
+def _all_fit(keys: tuple[str, ...]) -> bool:
+    return all(map(fits, keys))
+
+
+def can_follow() -> bool:
+    """False if a library has changed the internals by which its draws are followed."""
+    return _all_fit(tuple(key for key in _RELIED_ON if _imported(RELIANCES[key].module.partition(".")[0])))
+
+
+def _imported(name: str) -> Any:
+    """None until its import is complete."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
 def imported_torch() -> Any:
-    """None until its import is complete."""
-    torch = sys.modules.get("torch")
-    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+    return _imported("torch")
 
 
 def _classes(module: str, *names: str) -> tuple[type, ...]:
@@ -52,12 +69,14 @@ def is_generator_type(kind: type) -> bool:
 
 
 def stream_of(value: object) -> Stream | None:
-    viewer = _viewer(type(value))
+    viewer = _viewer(type(value)) if can_follow() else None
     return None if viewer is None else viewer(value)
 
 
 def global_streams(wanted: Iterable[str] = ()) -> dict[str, Stream]:
     """Those that exist. Of PyTorch's before it starts CUDA, the first device's and those that are `wanted`."""
+    if not can_follow():
+        return {}
     streams: dict[str, Stream] = {
         PYTHON: PythonStream(vars(random)["_inst"]),
         NUMPY: NumpyStream(vars(np.random.mtrand)["_rand"]),
@@ -78,7 +97,7 @@ def global_streams(wanted: Iterable[str] = ()) -> dict[str, Stream]:
 def make_cupy_global(key: str) -> Stream | None:
     """CuPy makes a device's generator when it is first used, as the evaluation that is being skipped would have."""
     cupy = sys.modules.get("cupy")
-    if cupy is None or not key.startswith(CUPY):
+    if cupy is None or not key.startswith(CUPY) or not can_follow():
         return None
     device = int(key.removeprefix(CUPY))
     try:

@@ -9,6 +9,7 @@ import xxhash
 
 # Libraries seed themselves with 53 random bits or more, while people choose small numbers.
 _LARGEST_CHOSEN_SEED = 2**32 - 1
+UNREACHABLE = "unreachable"  # In place of a position that cannot be put back.
 
 
 class Stream(abc.ABC):
@@ -26,7 +27,11 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def ending(self) -> Any:
-        """After an evaluation, a small JSON value with which `move_to` comes here again."""
+        """After an evaluation, a small JSON value with which `move_to` comes here again, or `UNREACHABLE`."""
+
+    def position(self) -> Any:
+        """Like `ending`, but for coming back from anywhere."""
+        return self.ending()
 
     @abc.abstractmethod
     def move_to(self, ending: Any) -> None: ...
