@@ -352,7 +352,8 @@ def test_training_goes_on_as_in_plain_pytorch_and_follows_an_edit(story):
     assert k.value("isinstance(net, Net) and torch.equal(net(X), twin(X) * 2)")
     assert all("out of date" not in k.run(cell) for cell in TRAINING[1:])
     k.run(NET.replace("64", "32"))
-    assert "out of date" in k.run(*TRAINING[1:3]) and k.value("torch.equal(net(X), twin(X))")
+    k.run(TRAINING[1])
+    assert "Net changed" in k.refusal(TRAINING[2]) and k.value("torch.equal(net(X), twin(X))")
 
 
 def test_what_the_last_cell_was_using_says_that_it_may_be_torn(story):

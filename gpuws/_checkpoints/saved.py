@@ -58,7 +58,7 @@ def with_sharers_among(chosen: Iterable[Entry], entries: Iterable[Entry]) -> lis
     """
     found, entries = dict.fromkeys(chosen), list(entries)
     if not all(entry in found for entry in entries):
-        parts = {entry: _parts_of(entry) for entry in (*found, *entries)}
+        parts = {entry: parts_of(entry) for entry in (*found, *entries)}
         queue = list(found)
         for entry in queue:  # The list grows as the loop runs.
             sharers = [other for other in entries if other not in found and not parts[entry].isdisjoint(parts[other])]
@@ -67,7 +67,7 @@ def with_sharers_among(chosen: Iterable[Entry], entries: Iterable[Entry]) -> lis
     return sorted(found, key=lambda entry: entry.born)
 
 
-def _parts_of(entry: Entry) -> set[object]:
+def parts_of(entry: Entry) -> set[object]:
     return {*(member.span for member in entry.members), *header_of(skeleton_of(entry)).ids()}
 
 

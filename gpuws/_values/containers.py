@@ -5,8 +5,10 @@ Each recording holds the containers of its value in a table, and they are let go
 """
 
 import collections
+import gc
 import itertools
 import os
+import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -34,11 +36,20 @@ class Containers:
         self.bases: set[int] = set()  # The addresses of those arrays.
         self.shared_bases: set[int] = set()  # Those that another value had views of too.
         self.has_new_sharer = False  # Another value has since been found with a view of one of the rest.
+        self.root: weakref.ref[object] | None = None  # The value, if it can be referred to weakly.
+        self._keeps_root_alive: bool | None = None
         _TABLES.add(weakref.ref(self, _TABLES.discard))
 
     def clear(self) -> None:
-        """It may run in a finalizer, so it changes no dict that another thread could be reading."""
-        self.by_id, self.ids = {}, {}
+        """Let the containers go, unless the value is alive without their help. Then they can keep their ids.
+
+        It may run in a finalizer, so it changes no dict that another thread could be reading.
+        """
+        root = self.root and self.root()
+        if root is not None and self._keeps_root_alive is None:
+            self._keeps_root_alive = _leads_to(list(self.by_id.values()), root)
+        if root is None or self._keeps_root_alive:
+            self.by_id, self.ids = {}, {}
 
     def set_bases(self, bases: set[int]) -> None:
         self.bases = bases
@@ -46,6 +57,18 @@ class Containers:
             if other.label != self.label and (both := bases & other.bases):
                 self.shared_bases |= both
                 other.has_new_sharer |= not both <= other.shared_bases
+
+
+def _leads_to(level: list[Any], target: object) -> bool:
+    """It does not go through classes, modules or a function's globals, which live on in any case."""
+    seen = {identity(vars(module)) for module in list(sys.modules.values()) if type(module) is types.ModuleType}
+    while level:
+        fresh = {key: item for item in filter(gc.is_tracked, level) if (key := identity(item)) not in seen}
+        if identity(target) in fresh:
+            return True
+        seen.update(fresh)
+        level = gc.get_referents(*(item for item in fresh.values() if not issubclass(type(item), type)))
+    return False
 
 
 def named(label: str, found: list[Any]) -> Containers:

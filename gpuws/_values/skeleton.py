@@ -131,6 +131,7 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
     buffers: list[Buffer] = []
     large, small = list[Piece](), list[Piece]()
     table = containers.named(label, members.plain_containers(rules))
+    table.root = weakref.ref(value) if type(value).__weakrefoffset__ else None
     widened = _shared_with_others(regions, temporary, is_held, table)
     members.bases = table.bases
     for piece in merge(regions, widened):
