@@ -173,8 +173,8 @@ class Recorder:
         """Record again the entries that had an array to themselves, of which another entry now has a view too."""
         for entry in self._store.objects.live():
             footprint = held_by(entry).footprint
-            if footprint and footprint[0].has_new_sharer:
-                footprint[0].has_new_sharer = False
+            if footprint and footprint.containers.has_new_sharer:
+                footprint.containers.has_new_sharer = False
                 self.record(entry, wait)
 
     def ahead_of_waiting(self, recording: Recording, entry: Entry | None) -> Recording:
