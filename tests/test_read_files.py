@@ -198,6 +198,7 @@ def test_a_database_in_wal_mode_counts_by_what_is_written_and_not_by_who_reads(s
         "np.load(cfg['data'])",
         "[np.load(p) for p in glob.glob('*.npy') + glob.glob('data/*.npy')]",
         "[np.load(p) for p in pathlib.Path().rglob('*.npy')]",
+        "[np.load(p) for p in glob.glob('*') if p.endswith('.npy')]",
         "[np.load(p) for p in pathlib.Path().iterdir() if p.is_file() and p.suffix == '.npy']",
         "(os.makedirs(cfg['out'], exist_ok=True), pathlib.Path(cfg['best']).resolve(), np.load(cfg['data']))[2]",
         pytest.param("(lambda cfg: first_byte(cfg['data']))(cfg)", marks=needs_inotify),
@@ -215,6 +216,13 @@ def test_what_a_notebook_writes_beside_its_data_is_no_change(sh, tmp_path, expre
     for name in ("notes.ipynb", "loss.png", "new.png", "data/best.pt", "data/log.txt", "data/out/checkpoint-1/w.pt"):
         (tmp_path / name).write_text("22")
     assert status(sh.run(f"%gpu x = {expression}")) == "reused"
+
+
+@pytest.mark.parametrize("names", ["os.listdir()", "glob.glob('*')", "map(str, pathlib.Path().rglob('*'))"])
+def test_a_new_file_of_a_type_that_was_read_in_the_working_directory_counts(sh, names):
+    sh.run("import glob, pathlib; np.save('a.npy', 1)")
+    expression = f"sum(np.load(name) for name in {names} if name.endswith('.npy'))"
+    assert follows(sh, expression, "np.save('b.npy', 2)") == "rebuilt (the list of files in ./ changed)"
 
 
 def test_a_file_that_is_gone_is_a_change(sh, tmp_path):

@@ -23,7 +23,7 @@ import xxhash
 LISTING, FILES, TREE, PATTERN = "/", "/*/", "/**/", "//"
 ABSENT, A_FILE, A_DIRECTORY = "absent", "a file", "a directory"
 UNSTEADY = "changed while it was read"  # It equals no stamp, so the next run rebuilds.
-BY_PATHLIB = "pathlib"  # It ends the stamp of a pattern whose `**` does not follow links.
+BY_PATHLIB = "pathlib"  # It is among the suffixes of a pattern whose `**` does not follow links.
 SQLITE_LOG = "-wal"
 NOTEBOOK = ".ipynb"  # Saving the notebook must change nothing.
 
@@ -100,7 +100,7 @@ class Stamper:
         directory, kind = split(key)
         try:
             if kind == PATTERN:
-                names = sorted(_matches(directory, BY_PATHLIB in suffixes))
+                names = sorted(_matches(directory, suffixes))
             elif kind == TREE:
                 names = sorted(f"{name} {self.file(path)}" for name, path in _tree(directory, suffixes))
             else:
@@ -152,13 +152,14 @@ def _tree(root: str, suffixes: Collection[str]) -> Iterator[tuple[str, str]]:
                 yield f"{directory[len(root) :]}/{name}", os.path.join(directory, name)
 
 
-def _matches(pattern: str, by_pathlib: bool) -> Iterator[str]:
+def _matches(pattern: str, suffixes: Collection[str]) -> Iterator[str]:
     root = pathlib.Path(root_of_pattern(pattern))
-    if by_pathlib:
+    if BY_PATHLIB in suffixes:
         paths: Iterable[str] = map(str, root.glob(str(pathlib.Path(pattern).relative_to(root))))
     else:
         paths = glob.iglob(pattern, recursive=True)
-    return (path for path in paths if not path.endswith(NOTEBOOK) and _NEVER_DATA.isdisjoint(path.split(os.sep)))
+    suffixes = set(suffixes) - {BY_PATHLIB}
+    return (path for path in paths if _counts(path, suffixes) and _NEVER_DATA.isdisjoint(path.split(os.sep)))
 
 
 def root_of_pattern(pattern: str) -> str:

@@ -134,8 +134,6 @@ def _suffixes_followed(paths: Iterable[str]) -> Directories:
 
 def _directories(watch: Watch, files: dict[str, str], read_natively: list[str]) -> Directories:
     found: Directories = {key_for(root, TREE): set() for root in watch.trees}
-    for pattern, by_pathlib in watch.patterns.items():
-        found[key_for(pattern, PATTERN)] = {file_stamps.BY_PATHLIB} if by_pathlib else set()
     if (native := watch.native) is not None:
         # Another process may have listed a directory, so that counts only if native code went on to read there.
         followed = _suffixes_followed(read_natively)
@@ -143,14 +141,21 @@ def _directories(watch: Watch, files: dict[str, str], read_natively: list[str]) 
         found |= {key_for(root, TREE): set() for root in native.partly_watched if root in followed}
         if native.has_lost_events:
             found |= {key_for(directory, FILES): set() for directory in filter(os.path.isdir, native.watched)}
-    for directory in watch.listed:
-        suffixes: set[str] = set()
-        if (here := watch.absolute(directory)) == watch.absolute("."):
-            # All sorts of files come and go beside a notebook, so only the types that were read count.
-            read = [path for path in (*watch.opened, *watch.used, *read_natively) if files.get(path, ABSENT) != ABSENT]
-            suffixes = _suffixes_followed(map(watch.absolute, read)).get(here, set())
-        found[key_for(directory, LISTING)] = suffixes
+    listings = {key_for(directory, LISTING): directory for directory in watch.listed}
+    listings |= {key_for(pattern, PATTERN): pattern for pattern in watch.patterns}
+    # All sorts of files come and go beside a notebook, so of everything there, only the types that were read count.
+    everything_here = set(map(watch.absolute, (".", "*", "*.*", "**", "**/*")))
+    for key, path in listings.items():
+        found[key] = _types_read(watch, files, read_natively) if watch.absolute(path) in everything_here else set()
+        if watch.patterns.get(path):
+            found[key].add(file_stamps.BY_PATHLIB)
     return found
+
+
+def _types_read(watch: Watch, files: dict[str, str], read_natively: list[str]) -> set[str]:
+    """The suffixes of the files that were read, and of the names in the working directory that led to them."""
+    read = [path for path in (*watch.opened, *watch.used, *read_natively) if files.get(path, ABSENT) != ABSENT]
+    return _suffixes_followed(map(watch.absolute, read)).get(watch.absolute("."), set()).union(map(suffix_of, read))
 
 
 def _gather_into_directories(files: dict[str, str], directories: Directories) -> None:
