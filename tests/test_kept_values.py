@@ -221,3 +221,14 @@ def test_an_entry_that_the_last_release_converted_stays_an_array_until_it_is_reb
     assert found == [(True, [1, 2]), (True, [2]), (True, [7])]
     assert "rebuilt (n changed)" in k.run("n = 4", lines[0])
     assert k.value("(type(listed) is list, listed)") == (True, [1, 4])
+
+
+def test_a_state_dict_follows_its_model_until_that_has_other_memory(sh):
+    require("torch")
+    lines = ["%gpu best = model.state_dict()", "%gpu copied = copy.deepcopy(model.state_dict())"]
+    sh.run(
+        SETUP, "import copy", "%gpu model = mlp()", *lines, "train(model, torch.optim.SGD(model.parameters(), 0.1));"
+    )
+    assert "reused" in sh.run(lines[0]) and "rebuilt" in sh.run(lines[1])
+    assert "rebuilt" in sh.run("model.double();", lines[0])
+    assert sh.value("best['0.weight'].data_ptr() == model[0].weight.data_ptr()")
