@@ -332,7 +332,7 @@ def test_it_comes_back_as_it_was(story, name):
     first, *others = story.statuses[name]
     assert "reattached" in first and all("reattached" in status or "reused" in status for status in others), others
     assert not re.search("torn|out of date|not checked", "".join(story.statuses[name])), story.statuses[name]
-    assert ("modified" in first) == (name == "base" or (bool(case.work) and "restore" not in case.cells[0])), first
+    assert ("modified" in first) == (bool(case.work) and "restore" not in case.cells[0]), first
     assert story.k.value(f"({case.probe},)") == story.probes[name]
     assert story.k.value(case.check) is True
     story.cell(f"{name};")

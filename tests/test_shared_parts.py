@@ -32,10 +32,10 @@ def test_a_rollback_leaves_alone_the_arrays_that_it_never_saved(sh):
     sh.run("table = xp.zeros((500, 2))", "%gpu --keep --object d = {'column': table[:, 0]}")
     sh.run("%gpu --keep x = xp.zeros(3)", "%gpu --keep y = xp.zeros(3)", "%gpu --keep z = {'a': xp.zeros(3)}")
     sh.run("first = y; y = y + 1", "%gpu checkpoint", "table += 1; z = grown = {**z, 'b': 1}")
-    sh.run("%gpu --fresh x = xp.ones(3)", "result = x", "%gpu rollback")
+    sh.run("%gpu --fresh x = xp.ones(3)", "result = x", "%gpu rollback --label latest")
     assert sh.value("table.sum(0).tolist(), list(grown), list(z)") == ([0, 500], ["a", "b"], ["a"])
     assert sh.value("[each.tolist() for each in (x, result, y, first)]") == [[0] * 3, [1] * 3, [1] * 3, [0] * 3]
-    sh.run("view = x[1:]; x += 5", "%gpu rollback")
+    sh.run("view = x[1:]; x += 5", "%gpu rollback --label latest")
     assert sh.value("view.tolist()") == [0, 0]
 
 
