@@ -90,21 +90,21 @@ RELIANCES = {
             *_in("cupy.random._bit_generator", "_cuRANDGenerator"),
         ),
         "cuRAND cannot tell its state, so gpuws must know the seed that each generator started from.",
-        "CuPy's draws cannot be followed",
+        "a declaration is evaluated every time, unless it holds work",
         patch="`RandomState.seed`, from CuPy's import on",
     ),
     "cuRAND's calls": Reliance(
         "cupy_backends.cuda.libs.curand",
         _in("cupy_backends.cuda.libs.curand", "generate generateUniform generateNormal generateLogNormal"),
         "Their count since the seed stands for a generator's state.",
-        "CuPy's draws cannot be followed",
+        "a declaration is evaluated every time, unless it holds work",
         patch="from the first use of a CuPy generator on",
     ),
     "seeding functions": Reliance(
         "numpy.random",
         ("random:_inst", *_in("numpy.random.mtrand", "_rand _rand._bit_generator")),
         "A generator that is given the seed that it already had looks like one that was only drawn from.",
-        "their draws cannot be followed",
+        "a declaration is evaluated every time, unless it holds work",
         patch="those of Python, NumPy and PyTorch, during an evaluation",
     ),
     "PyTorch's load_state_dict": Reliance(
@@ -135,7 +135,20 @@ RELIANCES = {
         "the click waits its turn",
         patch="its callback, while a panel is open",
     ),
+    "the profile function": Reliance(
+        "sys",
+        _in("sys", "getprofile setprofile"),
+        "Only running the code shows which methods of the user's classes an evaluation calls.",
+        "such a declaration fails",
+        patch="during an evaluation that may call them, on Python 3.11. Later releases have `sys.monitoring`",
+    ),
     # Private names.
+    "Python's exception tables": Reliance(
+        "dis",
+        _in("dis", "Bytecode.__init__(exception_entries)"),
+        "What a `try` covers is part of a function's code, and the attribute that decodes it is not documented.",
+        "a declaration that calls the user's functions fails",
+    ),
     "PyTorch's tensors": Reliance(
         "torch",
         (
@@ -189,7 +202,7 @@ RELIANCES = {
         "torch.cuda",
         _in("torch.cuda", "_lazy_call _lazy_seed_tracker.get_calls"),
         "Until CUDA starts, PyTorch keeps its seed in a queue, and asking for it would start CUDA.",
-        "its draws on the GPU cannot be followed",
+        "a declaration is evaluated every time, unless it holds work",
     ),
     "pandas' shared memory": Reliance(
         "pandas",

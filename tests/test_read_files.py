@@ -186,8 +186,8 @@ def test_a_database_in_wal_mode_counts_by_what_is_written_and_not_by_who_reads(s
     assert (far / "db-wal").exists() and status(sh.run("%gpu x = query('select * from t')")) == "reused"
     assert status(sh.run("write(1)", "%gpu x = query('select * from t')")) == "rebuilt (db changed)"
     declaration = "%gpu x = reader.execute('select * from t').fetchall()"
-    assert status(sh.run(declaration, declaration)).startswith("reused")
-    assert status(sh.run("write(2)", declaration)) == "rebuilt (db changed)"
+    assert status(sh.run(declaration, "write(2)", declaration)).startswith("rebuilt")
+    assert sh.value("internals.recorded_files('x')") == [str(far / "db"), str(far / "db-wal")]
     assert sh.value(VALUE) == [[0], [1], [2]]
     sh.run("reader.close(); writer.close()")
 
@@ -321,14 +321,15 @@ def test_a_zarr_array_from_an_earlier_cell_counts(sh, far):
 def test_any_other_open_handle_counts_if_it_is_read(sh, far):
     (far / "read").write_bytes(b"1")
     (far / "idle").write_bytes(b"1")
-    sh.run("files = [open(far(name), 'rb', buffering=0) for name in ('read', 'idle')]")
-    declaration = "%gpu x = [list(os.pread(file.fileno(), 1, 0)) for file in files if 'read' in file.name[-4:]]"
+    sh.run("class Handle:  # As a native library's is: nothing in it says which file it has open.\n    pass")
+    sh.run("files = Handle(); files.numbers = [os.open(far(name), os.O_RDONLY) for name in ('read', 'idle')]")
+    declaration = "%gpu x = (lambda files: list(os.pread(files.numbers[0], 1, 0)))(files)"
     sh.run(declaration)
     (far / "idle").write_bytes(b"22")
     assert status(sh.run(declaration)).startswith("reused")
     (far / "read").write_bytes(b"22")
     assert status(sh.run(declaration)) == "rebuilt (read changed)"
-    sh.run("for file in files: file.close()")
+    sh.run("for number in files.numbers: os.close(number)")
 
 
 @pytest.mark.parametrize(("link", "target", "path"), [("now.npy", "{}/a.npy", "now.npy"), ("now", "{}", "now/a.npy")])
