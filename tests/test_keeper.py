@@ -75,7 +75,7 @@ def test_a_crash_rescues_arrays_and_a_modified_one_needs_a_decision(lab):
     assert k.run("%gpu clean = make(3)") == "clean  (3,) uint8  3 B  reattached"
     for name in ("dirty", "redo"):
         message = k.refusal(f"%gpu {name} = make(3)")
-        assert "half-written" in message and f"%gpu restore {name}" in message and "--fresh" in message
+        assert "half-written" in message and f"%gpu restore {name}" in message and f"%gpu free {name}" in message
     k.run("%gpu --fresh redo = make(3)", "%gpu restore")
     assert k.run("%gpu dirty = make(3)").endswith("reused (modified; --fresh resets)")
     assert k.value("(dirty.tolist(), redo.tolist(), row('dirty').rescued)") == ([2] * 3, [1] * 3, True)
@@ -108,7 +108,7 @@ def test_what_changed_over_a_restart_decides_as_usual(lab, tmp_path):
         "rebuilt (n changed)",
         "reattached",
         "rebuilt (data.txt changed)",
-        "reattached (df not checked)",
+        "rebuilt (df cannot be compared)",
         "reattached",
     ]
     assert "rebuilt (df changed)" in k.run("df = Frame()", cell)

@@ -85,13 +85,14 @@ def test_the_keeper_answers_as_recorded(wire):
     replay(wire(), RECORDING["second kernel"])
 
 
-def test_recorded_arrays_reattach_without_being_evaluated(lab, wire, tmp_path):
+def test_recorded_arrays_come_back_whole(lab, wire, tmp_path):
     replay(wire(), RECORDING["first kernel"])
     k = lab.kernel(GPUWS_BACKEND="host", GPUWS_WORKSPACE="recorded")
-    statuses = k.run(RECORDING["cell"]).splitlines()
-    assert [status.split("  ")[-1] for status in statuses] == ["reattached"] * 3
+    assert [status.split("  ")[-1] for status in k.run("%gpu restore").splitlines()] == ["reattached"] * 3
     assert k.value("(x.tolist(), x.flags.f_contiguous)") == ([[0, 4], [2, 6]], True)
     assert k.value("(w['a'].tolist(), w[1].dtype.name, counter.tolist())") == ([1.5], "int8", [7])
+    statuses = [status.split("  ")[-1] for status in k.run(RECORDING["cell"]).splitlines()]
+    assert statuses == ["rebuilt (base[:4], options, n cannot be compared)", "reused", "reused"]
 
 
 def leave_arrays_of_a_later_release(wire):
@@ -114,7 +115,7 @@ def test_declaring_the_name_of_a_later_releases_array_leaves_that_array_whole(la
     observer = wire()
     before = stored()
     start = "import gpuws; ws = gpuws.workspace(); "
-    declare = start + "print(ws.declare('x', lambda: print('evaluated') or [7], keep=True).tolist())"
+    declare = start + "print(ws.declare('x', lambda: print('evaluated') or gpuws.xp.array([7]), keep=True).tolist())"
     printed = [lab.python("-c", declare, GPUWS_WORKSPACE="recorded").stdout for _ in range(2)]
     assert printed == ["evaluated\n[7]\n", "[7]\n"]
     assert stored().keys() - before.keys() == {"x (format 2)"}

@@ -31,10 +31,12 @@ def test_a_row_says_why_it_is_out_of_date(k, panel):
         "def make(): return xp.asarray([1])",
         "%gpu a = make()",
         "%gpu b = a + 1",
+        "%gpu c = b + 1",
         "def make(): return xp.asarray([2])",
         "%gpu a = make()",
     )
-    assert [panel.rows[name]["outOfDate"] for name in "ab"] == ["make changed", "declared from a, which is out of date"]
+    reasons = [panel.rows[name].get("outOfDate") for name in "abc"]
+    assert reasons == [None, "a was rebuilt", "declared from b, which is out of date"]
     k.run("%gpu refresh")
     assert not any(row.get("outOfDate") for row in panel.rows.values())
 

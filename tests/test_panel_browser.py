@@ -359,7 +359,7 @@ def test_thirty_views_are_one_holder_and_no_text_is_cut_at_690_pixels(notebook):
 def test_a_model_opens_into_its_parts_and_can_be_refreshed(notebook):
     require([] if importlib.util.find_spec("torch") else ["torch"])
     make = f"import torch\ndef make(): return torch.nn.BatchNorm1d(WIDTH).to({DEVICE!r})\n%gpu --keep model = make()"
-    notebook.run(make.replace("WIDTH", "600"), make.replace("WIDTH", "700"))
+    notebook.run("%gpu width = 600", make.replace("WIDTH", "int(width)"), "%gpu width = 700")
     row = notebook.row("model")
     expect(row).to_contain_text(re.compile("1.2K parameters.*BatchNorm1d.*out of date"))
     row.click()

@@ -74,8 +74,9 @@ def test_each_button_works_on_a_model(k, panel):
 
 
 def test_refresh_rebuilds_a_model_that_is_out_of_date(k, panel):
-    k.run("del opt", MODEL.replace("parameter, 2", "parameter, 3").partition("%gpu opt")[0])
-    assert "make" in panel.rows["model"]["outOfDate"]
+    from_fill = MODEL.replace("parameter, 2", "parameter, float(fill)").partition("%gpu opt")[0]
+    k.run("del opt", "%gpu fill = 2.0", from_fill, "%gpu fill = 3.0")
+    assert "fill" in panel.rows["model"]["outOfDate"]
     assert panel.click("refresh", "model")["text"].startswith("model: rebuilt")
     assert "outOfDate" not in panel.rows["model"] and k.value("model[0].bias[0].item()") == 3
 

@@ -133,6 +133,8 @@ def test_all_that_could_not_be_made_again_goes_to_disk_and_nothing_else(lab):
         %gpu --keep unseen = np.random.default_rng().normal(size=3)
         %gpu --keep plain = xp.ones(3)
         %gpu --keep from_plain = plain + 1
+        np.save("table.npy", np.ones(3)) if not os.path.exists("table.npy") else None
+        %gpu load --keep loaded table.npy
         %gpu --once baseline = plain * 3
         ordinary = xp.zeros(100_000)
         %gpu --keep from_ordinary = ordinary + 1
@@ -143,6 +145,14 @@ def test_all_that_could_not_be_made_again_goes_to_disk_and_nothing_else(lab):
     let_the_wait_run_out(lab, k)
     assert on_disk(lab) == ["baseline", "derived", "draw", "from_ordinary", "undeclared", "unseen", "work"]
     assert start(lab, declarations).value(values) == expected
+
+
+def test_entries_that_share_go_and_come_back_together(lab):
+    k = start(lab, "history = [1]; a, b, alone = {'of': history}, {'of': history}, [2]", "%gpu keep a b alone")
+    let_the_wait_run_out(lab, k)
+    k = start(lab, "ws['a']['of'].append(2)")
+    assert on_disk(lab) == ["alone"]
+    assert k.value("ws['b']['of'] is ws['a']['of'], ws['b']") == (True, {"of": [1, 2]})
 
 
 def test_what_has_not_come_back_stays_over_a_second_night(lab):

@@ -22,7 +22,7 @@ from .._store.settings import WorkspaceSettings
 from .._transfer.transfers import Transfers
 from . import dump_notes
 from .dump_writer import DumpWriter
-from .saved import may_hold_work, with_sharers_among
+from .saved import may_hold_work, parts_of
 from .waiting import BorrowedWorkspace
 
 _SHARE_LEFT_FREE = 0.1  # Of the disk, by a dump that nobody asked for.
@@ -37,7 +37,7 @@ def _may_come_out_differently(entry: Entry) -> bool:
     if signature is None or entry.origin.once or entry.out_of_date or entry.torn:
         return True
     # The function that `ws.declare` calls is not looked into. A cluster's chunks are declared so, but have a recipe.
-    if entry.origin.source is None and not entry.origin.module.startswith("gpuws."):
+    if signature.text.startswith("ws.declare(") and not entry.origin.module.startswith("gpuws."):
         return True
     entries_read = dict(entry.origin.reads)
     for each in (signature, *(entry.object.lineage.wrappings if entry.object else ())):
@@ -72,12 +72,23 @@ def _irreplaceable(entries: list[Entry], work: Container[Entry]) -> set[Entry]:
 
 
 def _groups(chosen: Iterable[Entry], entries: list[Entry]) -> list[list[Entry]]:
-    groups, left = [], dict.fromkeys(entries)
-    for entry in chosen:
-        if entry in left:
-            groups.append(group := with_sharers_among([entry], list(left)))
-            for each in group:
-                del left[each]
+    """Each of `chosen` with all that belongs with it, as `with_sharers_among` would give them, but in one pass."""
+    parts = {entry: parts_of(entry) for entry in entries}
+    users: dict[object, list[Entry]] = {}
+    for entry in entries:
+        for part in parts[entry]:
+            users.setdefault(part, []).append(entry)
+    groups, placed = [], set[Entry]()
+    for first in chosen:
+        if first in placed:
+            continue
+        placed.add(first)
+        group = [first]
+        for entry in group:  # The list grows as the loop runs.
+            sharers = dict.fromkeys(user for part in parts[entry] for user in users.pop(part, ()) if user not in placed)
+            placed.update(sharers)
+            group += sharers
+        groups.append(sorted(group, key=lambda entry: entry.born))
     return groups
 
 

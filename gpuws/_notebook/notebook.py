@@ -114,7 +114,7 @@ class Notebook(Frontend):
             self._tell_of_earlier_work()
         self._mentioned = mentioned_names(source)
         self._runtime.watch_cupy()
-        generators.note_seeds()
+        generators.note_seeds(source)
         self._runtime.follow_owners()
         if self._store.blocks and self._mentioned:
             self._runtime.parking.about_to_use(used_names(source), self._shell.user_ns)
