@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuws._declare import out_of_date
-from gpuws._inputs import file_stamps, generators, library_defaults, signature, syntax
+from gpuws._inputs import comparison, file_stamps, fingerprints, generators, library_defaults, signature, syntax
 from gpuws._inputs.file_reads import native_reads, record, watch
+from gpuws._process import lasting_state
 
 
 class Fault(NamedTuple):
@@ -21,11 +21,11 @@ def _replace(owner, name, value):
 
 def _adjust_results(owner, name, adjust):
     original = getattr(owner, name)
-    setattr(owner, name, lambda *arguments: adjust(original(*arguments), *arguments))
+    setattr(owner, name, lambda *arguments, **options: adjust(original(*arguments, **options), *arguments))
 
 
-def _ignore_differences(kind):
-    _adjust_results(signature, "compare", lambda found, *_: getattr(found, kind).clear() or found)
+def _ignore_objects():
+    _adjust_results(fingerprints.Reading, "fingerprint", lambda found, *_: found._replace(state=""))
 
 
 def _ignore_judgement(kind):
@@ -33,8 +33,9 @@ def _ignore_judgement(kind):
 
 
 def _see_only_python():
-    _replace(watch, "_HANDING_OVER", ())
-    _replace(native_reads.inotify, "instance", lambda: None)
+    _replace(watch, "_calls_to_wrap", list)
+    _replace(native_reads, "INotify", None)
+    lasting_state()["inotify"] = None
 
 
 def _stamp_afterwards():
@@ -45,7 +46,7 @@ def _stamp_afterwards():
 
 
 def _compare_objects_by_identity():
-    def by_identity(found, old, inputs):
+    def by_identity(found, old, inputs, *_):
         renewed = signature.with_present_objects(old, inputs)
         found.changed += ["an object"] if renewed.inputs != old.inputs else []
         return found
@@ -57,7 +58,7 @@ FAULTS = {
     "a reused draw leaves its generator behind": Fault(
         "rand", lambda: _replace(generators, "advance", lambda *_: None)
     ),
-    "an earlier draw is not said": Fault("rand", lambda: _ignore_judgement("elsewhere")),
+    "Run All reuses a draw from elsewhere": Fault("rand", lambda: _ignore_judgement("out_of_step")),
     "another seed is not noticed": Fault("seed(", lambda: _ignore_judgement("reseeded")),
     "the default dtype is not noticed": Fault(
         "set_default", lambda: _replace(library_defaults, "changed", lambda _: [])
@@ -66,14 +67,15 @@ FAULTS = {
     "Zarr's threads are not seen": Fault(
         "zarr", lambda: (_see_only_python(), _replace(watch, "_MACHINERY", ("concurrent.",)))
     ),
-    "listings are not seen": Fault("*.h5", lambda: _replace(record, "_listings", lambda *_: {})),
+    "listings are not seen": Fault("*.h5", lambda: _replace(record, "_directories", lambda *_: {})),
     "links are not followed": Fault("now.npy", lambda: _replace(file_stamps.Stamper, "_link_to", lambda *_: "")),
     "files are stamped after the evaluation": Fault("read_and_count", _stamp_afterwards),
-    "a DataFrame's contents are not compared": Fault("df.a", lambda: _ignore_differences("mutated")),
-    "a sparse matrix's contents are not compared": Fault("csr @", lambda: _ignore_differences("mutated")),
-    "an instance's contents are not compared": Fault("model.run", lambda: _ignore_differences("mutated")),
-    "edited code is not said": Fault("make()", lambda: _ignore_differences("edited")),
-    "being out of date is not passed on": Fault("make()", lambda: _replace(out_of_date, "inherited", lambda *_: None)),
+    "a DataFrame's contents are not compared": Fault("df.a", _ignore_objects),
+    "a sparse matrix's contents are not compared": Fault("csr @", _ignore_objects),
+    "an instance's contents are not compared": Fault("model.run", _ignore_objects),
+    "edited code is not noticed": Fault(
+        "make()", lambda: _replace(comparison.Fingerprint, "has_code_of", lambda *_: True)
+    ),
     "contents count where only shapes were read": Fault(
         "ones_like", lambda: _replace(syntax, "_LAYOUT_FUNCTIONS", ()), "needless"
     ),

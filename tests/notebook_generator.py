@@ -119,6 +119,7 @@ KINDS = [
 class Step(NamedTuple):
     action: str  # "run", "write", "refresh", "restart" or "crash".
     cell: Cell | None = None
+    in_run_all: bool = False
 
 
 def _cell(template, writes=(), reads=(), **more):
@@ -177,7 +178,7 @@ class _Author:
         return Step("write", _cell(template, number=next(self.numbers)))
 
     def run_all(self):
-        return [Step("run", cell) for cell in self.cells]
+        return [Step("run", cell, True) for cell in self.cells]
 
     def between_runs(self):
         """One thing that a user does, as the steps that it takes."""

@@ -34,7 +34,7 @@ from shell import Shell
 import gpuws
 import gpuws._notebook.extension
 
-EXCUSES = ("modified", "out of date", "not checked", "earlier random draw")
+OUTCOMES = ("created", "rebuilt", "reused", "reattached", "asked", "set aside", "modified", "earlier random draw")
 HELD_OBJECTS = {"held": lambda held: held.run(), "net": lambda net: net.weight}
 GENERATORS = {"np.random", "random", "rng", "torch"}
 
@@ -78,7 +78,7 @@ def run_plainly(steps, directory):
     os.chdir(directory)
     exec(IMPORTS, namespace := {})
     values = []
-    for action, cell in steps:
+    for action, cell, _ in steps:
         if action == "run":
             exec(cell.plain, namespace)
         elif action == "write":
@@ -87,6 +87,13 @@ def run_plainly(steps, directory):
             return [*values, {}]
         values.append(arrays_in(namespace))
     return values
+
+
+def answer(shell, cell, question, in_run_all):
+    """Paste the offered line that discards the work. Outside Run All, later cells would miss what that takes along."""
+    free = next(line.strip() for line in question.splitlines() if line.startswith("    %gpu free "))
+    cells = [free, cell.with_gpuws] if in_run_all else [cell.with_gpuws.replace("%gpu", "%gpu --fresh")]
+    return f"asked: {cells[0].partition('#')[0]}\n{shell.run(*cells)}"
 
 
 def run_kernel(steps, directory, shell, fault):
@@ -99,7 +106,7 @@ def run_kernel(steps, directory, shell, fault):
     results = []
     with shell.working_in(directory):
         shell.run("%load_ext gpuws", IMPORTS)
-        for action, cell in steps:
+        for action, cell, in_run_all in steps:
             if action in ("restart", "crash"):
                 if action == "restart":
                     internals.leave()
@@ -110,7 +117,7 @@ def run_kernel(steps, directory, shell, fault):
             elif action == "refresh":
                 said = shell.run("%gpu refresh")
             elif (result := shell.attempt(cell.with_gpuws)).error == "Error" and "modified" in result.traceback:
-                said = shell.run(cell.with_gpuws.replace("%gpu", "%gpu --fresh"))  # As the refusal advises.
+                said = answer(shell, cell, result.traceback, in_run_all)
             else:
                 assert not (result.error or result.stderr or "Please report" in result.stdout), (
                     f"{cell.with_gpuws}\n{result.stdout}{result.stderr}{result.traceback}"
@@ -131,37 +138,43 @@ def run_with_restarts(run, steps, *arguments):
 def judge(steps, plain, ours):
     """Count the outcomes, and list what went wrong.
 
-    A value may differ from plain Python's if gpuws has just said why, or if it was computed from one that differs.
+    A declaration must give what plain Python gives, plus what cells have written to it. A value may differ only if it
+    was computed from one that differs, or is an earlier draw that was run again alone or that has been written to.
     """
     counts, problems = collections.Counter(), []
-    differing, out_of_date, as_built, kept = set(), set(), {}, set()
-    for index, ((action, cell), expected, (said, values)) in enumerate(zip(steps, plain, ours, strict=True)):
+    differing, as_built, kept, has_writes = set(), {}, set(), False
+    for index, (step, expected, (said, values)) in enumerate(zip(steps, plain, ours, strict=True)):
+        action, cell, in_run_all = step
         unequal = {name for name in expected if values.get(name) != expected[name]}
         if action == "refresh":
             rebuilt = {line.split()[0] for line in said.splitlines() if "  rebuilt" in line}
             as_built |= {name: (None, values[name]) for name in rebuilt}
-            differing, out_of_date = differing | unequal | GENERATORS, set()
+            differing |= unequal | GENERATORS
         if action != "run":
-            out_of_date = out_of_date if action == "write" else set()
             continue
-        name, is_excused = cell.declares, bool(cell.reads & differing)
-        if name is not None:
+        name, is_excused, is_earlier_draw = cell.declares, bool(cell.reads & differing), "earlier random draw" in said
+        if name is None:
+            has_writes |= bool(cell.writes & cell.reads & as_built.keys())
+        else:
             counts["declarations"] += 1
-            counts.update(word for word in ("created", "rebuilt", "reused", "reattached", *EXCUSES) if word in said)
-            if cell.reads & out_of_date and "out of date" not in said:
-                problems.append(("stale", index, "it was declared from an out-of-date entry, and looks current"))
-            out_of_date = out_of_date | {name} if "out of date" in said else out_of_date - {name}
+            counts.update(word for word in OUTCOMES if word in said)
+            if said.startswith("asked: %gpu free"):
+                freed = set(said.splitlines()[0].split()[3:])
+                differing, kept = differing | freed - {name}, kept - freed
+            if "out of date" in said or "not checked" in said:
+                problems.append(("stale", index, said.strip()))
             if "  rebuilt" in said or "  created" in said:
-                could_reuse = "--fresh" not in said and ("  rebuilt" in said or name in kept)
+                could_reuse = "asked" not in said and ("  rebuilt" in said or name in kept)
                 if could_reuse and as_built.get(name) == (cell.plain, values[name]):
                     problems.append(("needless", index, said.strip()))
                 as_built[name] = cell.plain, values[name]
             kept |= {name} if cell.keep else set()
-        if (unequal - differing) | (unequal & cell.writes) and not (is_excused or any(e in said for e in EXCUSES)):
+            is_excused |= "modified" in said and has_writes and as_built[name][1] == expected[name]
+            is_excused |= is_earlier_draw and (has_writes or not in_run_all)
+        if (unequal - differing) | (unequal & cell.writes) and not is_excused:
             problems.append(("stale", index, f"{sorted(unequal)} differ from plain Python"))
         # A generator is astray until it is seeded again, or the kernel restarts and Run All seeds it.
-        is_astray = "earlier random draw" in said or "another seed" in said
-        astray = {g for g in cell.writes & GENERATORS if is_astray or g in cell.reads & differing}
+        astray = {g for g in cell.writes & GENERATORS if is_earlier_draw or g in cell.reads & differing}
         differing = unequal | astray | (differing & GENERATORS) - cell.writes
         counts["compared"] += len(cell.writes - GENERATORS)
         counts["equal"] += len(cell.writes - GENERATORS - unequal)
@@ -174,7 +187,7 @@ def trial(shell, seed, fault=None, show=False):
     with tempfile.TemporaryDirectory(prefix="gpuws-") as one, tempfile.TemporaryDirectory(prefix="gpuws-") as other:
         plain = run_with_restarts(run_plainly, steps, one)
         ours = run_with_restarts(run_kernel, steps, other, shell, fault)
-    for index, ((action, cell), (said, _)) in enumerate(zip(steps, ours, strict=True) if show else ()):
+    for index, ((action, cell, _), (said, _)) in enumerate(zip(steps, ours, strict=True) if show else ()):
         print(f"{index:3} {action:8} {cell.with_gpuws if cell else ''}" + f"\n{'':16}{said.strip()}" * bool(said))
     counts, problems = judge(steps, plain, ours)
     counts.update(notebooks=1, restarts=sum(step.action in ("restart", "crash") for step in steps))
@@ -185,7 +198,7 @@ def hold_keeper():
     """A keeper that holds nothing exits, and would have to be started again for each notebook."""
     os.environ["GPUWS_WORKSPACE"] = "anchor"
     gpuws.workspace().linger = 86400
-    gpuws.workspace().declare("anchor", lambda: [0], keep=True)
+    gpuws.workspace().declare("anchor", lambda: 0, keep=True)
 
 
 @contextlib.contextmanager
@@ -216,7 +229,7 @@ def trials(shell, seeds, show):
 def notebooks_to_catch(shell, fault, most=100):
     """How many notebooks that could show the fault are run before one does. None if none does."""
     shown_by, _, causes = FAULTS[fault]
-    seeds = (seed for seed in range(5000) if any(cell and shown_by in cell.template for _, cell in session(seed)))
+    seeds = (seed for seed in range(5000) if any(cell and shown_by in cell.template for _, cell, _ in session(seed)))
     tried = 0
     for tried, seed in zip(range(1, most + 1), seeds, strict=False):
         if trial(shell, seed, fault)[0][causes]:
