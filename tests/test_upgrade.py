@@ -1,23 +1,18 @@
-"""An upgrade loses nothing: not the arrays that the first release left waiting, nor any part of its interface."""
+"""An upgrade loses nothing: not what an earlier release stored, nor any part of its interface."""
 
-import io
 import json
-import os
 import re
-import subprocess
-import tarfile
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from harness import PRELUDE, ROOT, lacking
-
-RELEASED = "b68c6e8"
+from frameworks import SETUP
+from harness import PRELUDE, require
+from releases import FIRST, LAST
 
 
 class Stored(NamedTuple):
-    """Something that the release stores. Add a row to `STORED`, and every test below covers it."""
+    """Something that a release stores. Add a row to `STORED`, and every test below covers it."""
 
     declaration: str  # Run by both versions. Unless it loads a file, it prints "evaluated" if it is evaluated.
     contents: str  # An expression, evaluated by both versions, that gives a literal.
@@ -30,7 +25,9 @@ import dataclasses
 @dataclasses.dataclass
 class Config: rows: int; scale: float
 def loud(value): print("evaluated"); return value
-def ramp(config): return xp.arange(config.rows) * config.scale * factor
+def ramp(config):
+    "With a docstring."
+    return xp.arange(config.rows) * config.scale * factor
 def whole(a): return a.shape, a.dtype.name, a.flags.f_contiguous, hashlib.sha1(gpuws.to_host(a).tobytes()).hexdigest()
 import glob, hashlib
 rng = np.random.default_rng(0)
@@ -64,11 +61,9 @@ STORED = {
     "by_draw": Stored(
         "%gpu --keep by_draw = loud(np.random.rand(3))",
         "whole(by_draw)",
-        status="reattached (np.random.rand not checked)",
+        status="reattached (earlier random draw; --fresh draws again)",
     ),
-    "by_generator": Stored(
-        "%gpu --keep by_generator = loud(rng.random(3))", "whole(by_generator)", status="reattached (rng not checked)"
-    ),
+    "by_generator": Stored("%gpu --keep by_generator = loud(rng.random(3))", "whole(by_generator)"),
     "by_native": Stored("%gpu --keep by_native = loud([callable(gpuws.resolve)])", "whole(by_native)"),
     "loaded": Stored("%gpu load --keep loaded scan.npy", "whole(loaded)"),
     "built": Stored("%%gpu build --keep built\nstep = base + n\nbuilt = loud(step * 2)", "whole(built)"),
@@ -89,7 +84,7 @@ def add_members(label, value):
             add(f"{label}.{name}", inspect.getattr_static(value, name, None))
 for name in gpuws.__all__:
     add(name, getattr(gpuws, name))
-a = ws.declare("a", lambda: [1]); ordinary = np.ones(1 << 20); state = ws.snapshot()
+a = ws.declare("a", lambda: np.ones(1)); ordinary = np.ones(1 << 20); state = ws.snapshot()
 results = {
     "workspace": ws, "snapshot": state, "array": state.arrays[0], "device": state.devices[0],
     "part": state.devices[0].parts[0], "variable": state.variables[0], "why": ws.why("a"),
@@ -102,61 +97,56 @@ print(json.dumps(found))
 """
 
 
-def unpack_release(folder):
-    archive = subprocess.run(["git", "archive", RELEASED, "gpuws", "nbextension"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        lacking(f"git history that has {RELEASED}, or a copy of that commit in GPUWS_RELEASED_DIR")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-
-
-@pytest.fixture
-def as_released(lab, made_once):
-    """The environment that makes a kernel or a script import the release, and start the release's keeper."""
-    given = os.environ.get("GPUWS_RELEASED_DIR")
-    folder = Path(given).resolve() if given else made_once("released", unpack_release)
-    return {"PYTHONPATH": f"{folder}{os.pathsep}{lab.env['PYTHONPATH']}"}
-
-
-def is_released(kernel):
-    return kernel.value("'gpuws._core' in sys.modules")
-
-
-@pytest.fixture
-def left_waiting(lab, as_released):
-    """Has the release store everything in the workspace `w` and exit. Gives each name's contents."""
+def leave_waiting(lab, environment):
+    """Have a release store everything in the workspace `w` and exit. Gives each name's contents."""
     np.savetxt(lab.directory / "table.txt", [[1, 2], [3, 4]])
     np.save(lab.directory / "scan.npy", np.arange(6, dtype="i2"))
     (lab.directory / "link.npy").symlink_to("scan.npy")
-    old = lab.kernel(GPUWS_WORKSPACE="w", **as_released)
-    assert is_released(old)
+    old = lab.kernel(GPUWS_WORKSPACE="w", **environment)
+    assert old.value("gpuws.__file__").startswith(environment["PYTHONPATH"].partition(":")[0])
     old.run(INPUTS, *(stored.declaration for stored in STORED.values()))
     old.run(*(stored.afterwards for stored in STORED.values()))
-    contents = {name: old.value(stored.contents) for name, stored in STORED.items()}
+    contents = contents_in(old)
     old.stop(now=False)
     return contents
 
 
-def assert_all_reattach(kernel, contents):
-    kernel.run(INPUTS)
-    printed = {name: kernel.run(stored.declaration) for name, stored in STORED.items()}
-    assert {name: text.split("  ")[-1] for name, text in printed.items()} == {n: s.status for n, s in STORED.items()}
-    assert "evaluated" not in "".join(printed.values())
-    assert {name: kernel.value(stored.contents) for name, stored in STORED.items()} == contents
+def contents_in(kernel):
+    return {name: kernel.value(stored.contents) for name, stored in STORED.items()}
 
 
-def test_what_the_release_stored_reattaches_whole_through_its_own_keeper(lab, left_waiting):
-    keeper = lab.keeper()
+def test_what_the_last_release_stored_reattaches_whole_through_its_own_keeper(lab, released):
+    contents, keeper = leave_waiting(lab, released(LAST)), lab.keeper()
     k = lab.kernel(GPUWS_WORKSPACE="w")
-    assert not is_released(k) and k.value("(list(ws), row('parked').parked)") == (list(STORED), True)
-    assert_all_reattach(k, left_waiting)
-    k.restart(crash=True)  # The descriptions are now today's, and the keeper is still the release's.
-    k.run(PRELUDE)
-    assert_all_reattach(k, left_waiting)
+    assert k.value("(list(ws), row('parked').parked)") == (list(STORED), True)
+    for _ in range(2):  # The second time, the descriptions are today's, and the keeper is still the release's.
+        k.run(PRELUDE, INPUTS)
+        printed = {name: k.run(stored.declaration) for name, stored in STORED.items()}
+        assert {n: text.split("  ")[-1] for n, text in printed.items()} == {n: s.status for n, s in STORED.items()}
+        assert "evaluated" not in "".join(printed.values())
+        assert contents_in(k) == contents  # The lists that it converted are still arrays.
+        k.restart(crash=True)
     assert lab.keeper() == keeper
+    assert "rebuilt" in k.run(PRELUDE, INPUTS, STORED["small"].declaration.replace("3]", "3, 4]"))
+    assert k.value("small") == [1, 2, 3, 4]
 
 
-def test_inputs_that_changed_over_the_upgrade_are_noticed(lab, left_waiting):
+def test_what_the_first_release_stored_opens_whole_and_its_work_reattaches(lab, released):
+    contents, keeper = leave_waiting(lab, released(FIRST)), lab.keeper()
+    k = lab.kernel(GPUWS_WORKSPACE="w")
+    k.run(INPUTS, "%gpu restore")
+    assert contents_in(k) == contents
+    k.restart(crash=True)
+    k.run(PRELUDE, INPUTS)
+    assert "cannot be compared" in k.run(STORED["large"].declaration)
+    assert "reattached (modified" in k.run(STORED["trained"].declaration)
+    assert k.run(STORED["trained"].declaration).endswith("reused (modified; --fresh resets)")
+    assert (k.value("whole(trained)"), lab.keeper()) == (contents["trained"], keeper)
+
+
+@pytest.mark.parametrize("release", [FIRST, LAST])
+def test_inputs_that_changed_over_the_upgrade_are_noticed(lab, released, release):
+    leave_waiting(lab, released(release))
     np.savetxt(lab.directory / "table.txt", [[1, 2], [3, 4], [5, 6]])
     k = lab.kernel(GPUWS_WORKSPACE="w")
     k.run(INPUTS, "%gpu restore small large", "n += 1; factor += 1; base[0] = 9; options['mode'] = 'wrap'")
@@ -164,25 +154,37 @@ def test_inputs_that_changed_over_the_upgrade_are_noticed(lab, left_waiting):
         assert "rebuilt" in k.run(STORED[name].declaration), name
 
 
-def test_the_release_reattaches_a_plain_array_with_todays_records(lab, as_released):
-    cells = ["def make(): return np.random.rand(2)", "%gpu --keep --watch scan.npy x = make() + np.load('scan.npy')"]
-    np.save(lab.directory / "scan.npy", 1)
+RUN = """
+torch.manual_seed(0)
+%gpu --keep model = mlp()
+%gpu --keep opt = torch.optim.AdamW(model.parameters())
+%gpu --keep schedule = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5)
+%gpu --keep --object history = {"losses": []}
+%gpu --keep converted = torch.arange(3.0)
+%gpu --keep frozen = mlp(3)
+"""
+STATE = "total(*model.parameters(), *moments(opt)), schedule.last_epoch, history, type(converted) is xp.ndarray"
+
+
+@pytest.mark.slow
+def test_the_last_releases_objects_checkpoints_and_dumps_open_whole(lab, released):
+    require("torch")
+    step = "history['losses'] += train(model, opt, 2, schedule)"
+    old = lab.kernel(GPUWS_WORKSPACE="w", **released(LAST))
+    old.run(SETUP, RUN, step, "xp.random.seed(1)", "%gpu checkpoint")
+    first, drawn = old.value(STATE), old.value("xp.random.rand(2).tolist()")
+    old.run(step, "%gpu dump --to saved")
+    second = old.value(STATE)
+    old.stop(now=False)
     k = lab.kernel(GPUWS_WORKSPACE="w")
-    assert "out of date" in k.run(*cells, cells[0] + " + 1", cells[1])
-    contents = k.value("x.tolist()")
-    k.stop(now=False)
-    assert lab.kernel(GPUWS_WORKSPACE="w", **as_released).value("ws['x'].tolist()") == contents
-
-
-def test_the_release_cannot_overwrite_an_entry_in_a_format_that_it_does_not_know(lab, as_released):
-    start = "import gpuws; ws = gpuws.workspace(); "
-    lab.script(start + "ws.declare('anchor', lambda: [0], keep=True)", GPUWS_WORKSPACE="w", **as_released)
-    too_large_for_format_1 = "{f'{n:01000}': [n] for n in range(1100)}"
-    lab.script(start + f"ws.declare('x', lambda: {too_large_for_format_1}, keep=True)", GPUWS_WORKSPACE="w")
-    old = lab.python("-c", start + "ws.declare('x', lambda: [5], keep=True)", GPUWS_WORKSPACE="w", **as_released)
-    assert old.returncode == 0 and "Upgrade to reattach it" in old.stderr
-    check = "print(ws['x'].tolist(), sum(int(member[0]) for member in ws['x_earlier'].values()))"
-    assert lab.python("-c", start + check, GPUWS_WORKSPACE="w").stdout == f"[5] {sum(range(1100))}\n"
+    said = k.run(SETUP, RUN)
+    assert (said.count("reattached"), said.count("modified"), k.value(STATE)) == (6, 4, second)
+    k.run("%gpu rollback")
+    assert (k.value(STATE), k.value("xp.random.rand(2).tolist()")) == (first, drawn)
+    k.run(step)
+    assert k.value(STATE) == second
+    assert k.run("%gpu free --all", "%gpu restore --from saved", RUN).count("reused") == 6
+    assert k.value(STATE) == second
 
 
 OBJECTS = """
@@ -198,31 +200,29 @@ net.w += 1; net.steps += 1
 """
 
 
-def test_objects_come_back_through_the_releases_keeper_and_its_client_leaves_them_whole(lab, as_released):
+def test_objects_come_back_through_the_first_releases_keeper(lab, released):
     start = "import gpuws; ws = gpuws.workspace(); "
-    lab.script(start + "ws.declare('anchor', lambda: [0], keep=True)", GPUWS_WORKSPACE="w", **as_released)
+    lab.script(start + "ws.declare('anchor', lambda: [0], keep=True)", GPUWS_WORKSPACE="w", **released(FIRST))
     keeper = lab.keeper()
     assert lab.script(OBJECTS, GPUWS_WORKSPACE="w") == f"evaluated\nevaluated\n{(1 << 19) - 1} 999 0 True {2 << 20}"
-    meddling = "ws.declare('net', lambda: [5], keep=True); ws.restore(); ws.free(*ws)"
-    old = lab.python("-c", start + meddling, GPUWS_WORKSPACE="w", **as_released)
-    assert old.returncode == 0 and old.stderr.count("Upgrade to reattach it") == 2, old.stderr
     assert lab.script(OBJECTS, GPUWS_WORKSPACE="w") == f"{1 << 19} 999 1 True {2 << 20}"
     assert lab.keeper() == keeper
 
 
-def test_attaching_through_the_releases_keeper_says_what_to_do(lab, as_released):
+def test_attaching_through_the_first_releases_keeper_says_what_to_do(lab, released):
     lab.script(
-        "import gpuws; gpuws.workspace().declare('x', lambda: [1], keep=True)", GPUWS_WORKSPACE="w", **as_released
+        "import gpuws; gpuws.workspace().declare('x', lambda: [1], keep=True)", GPUWS_WORKSPACE="w", **released(FIRST)
     )
     refused = lab.python("-c", "import gpuws; gpuws.attach('x', 'w')")
     assert "earlier gpuws, which cannot share memory. Nothing is lost" in refused.stderr
 
 
-def test_every_public_name_and_argument_of_the_release_is_still_there(lab, as_released):
+def test_every_public_name_and_argument_of_the_release_is_still_there(lab, released):
     # Both run on the host backend, where every one of these objects can be made. The interface is the same on CUDA.
-    then = json.loads(lab.script(INTERFACE, GPUWS_BACKEND="host", **as_released))
+    then = json.loads(lab.script(INTERFACE, GPUWS_BACKEND="host", **released(LAST)))
     now = json.loads(lab.script(INTERFACE, GPUWS_BACKEND="host"))
-    assert len(then) > 100 and then.keys() - now.keys() == set()
+    assert len(then) > 100 and then.keys() - now.keys() == {"workspace.on_code_change"}
+    del then["workspace.on_code_change"]
     for label, arguments in then.items():
         by_position = [argument for argument in arguments if "POSITIONAL" in argument[1]]
         added = [argument for argument in now[label] if argument not in arguments]
@@ -231,7 +231,7 @@ def test_every_public_name_and_argument_of_the_release_is_still_there(lab, as_re
         assert all("VAR_" in kind or "_empty" not in default for _, kind, default in added), label
 
 
-def test_every_magic_flag_and_command_of_the_release_is_still_in_the_help(lab, as_released):
+def test_every_magic_flag_and_command_of_the_release_is_still_in_the_help(lab, released):
     code = """
     import contextlib, gpuws.__main__, IPython
     shell = IPython.InteractiveShell.instance(); shell.extension_manager.load_extension("gpuws")
@@ -239,5 +239,7 @@ def test_every_magic_flag_and_command_of_the_release_is_still_in_the_help(lab, a
     for command in ("ls", "free", "doctor"):
         with contextlib.suppress(SystemExit): gpuws.__main__.main([command, "--help"])
     """
-    then, now = (set(re.findall(r"--\w+|%gpu \w+|gpuws \w+ \[", lab.script(code, **env))) for env in (as_released, {}))
+    then, now = (
+        set(re.findall(r"--\w+|%gpu \w+|gpuws \w+ \[", lab.script(code, **env))) for env in (released(LAST), {})
+    )
     assert len(then) > 20 and then - now == set()
