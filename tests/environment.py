@@ -5,7 +5,7 @@ import sys
 
 from harness import BACKEND, ROOT
 
-CACHE = ROOT / ".test_cache"
+CACHE = (ROOT / ".test_cache").resolve()
 _CACHE_FOLDERS = {
     "XDG_CACHE_HOME": "xdg",  # Jedi, pip and Chromium's fonts, among others.
     "XDG_STATE_HOME": "state",  # The key that signs dumps.

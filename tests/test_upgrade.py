@@ -242,4 +242,4 @@ def test_every_magic_flag_and_command_of_the_release_is_still_in_the_help(lab, r
     then, now = (
         set(re.findall(r"--\w+|%gpu \w+|gpuws \w+ \[", lab.script(code, **env))) for env in (released(LAST), {})
     )
-    assert len(then) > 20 and then - now == set()
+    assert len(then) > 20 and then - now <= {"%gpu x", "%gpu q"}  # Those are names in examples.

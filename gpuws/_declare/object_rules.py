@@ -23,6 +23,7 @@ from .results import NewObject, Result
 
 _OWN = ""  # Among the links, the key for the object's own parameters.
 _ENTRY = "entry "  # Starts the key of a link to an entry, rather than to an input.
+_VIEWS = "views "  # Starts a link to a module of whose tensors the object has only views.
 _BESIDES_SHARED = "besides its shared parts:"  # Starts the digest of an entry that has lists or instances in common.
 
 
@@ -102,6 +103,10 @@ class ObjectRules:
         self._store.values.map(entry)  # A waiting entry has no addresses until it is mapped.
         lenders = (self._store.entry(key.removeprefix(_ENTRY)) for key in known if key.startswith(_ENTRY))
         for key, found in (_inputs(survey) | _as_inputs(filter(None, lenders))).items():
+            if known.get(key, "").startswith(_VIEWS):
+                if f"{_VIEWS}{links.viewed_weights(found.value, entry.members)}" != known[key]:
+                    return BrokenLink(found.label, True)
+                continue
             if known.get(key, "").startswith(_BESIDES_SHARED):
                 if self._besides_shared(found.value, entry.members, self._parts_of(entry)) != known[key]:
                     return BrokenLink(found.label, True)
@@ -187,6 +192,9 @@ class ObjectRules:
             is_contained = identity(found.value) in parts.identities
             if link is not None and (link.lies_in_members or not parts.identities.isdisjoint(link.identities)):
                 digests[key] = link.as_text(is_contained, settings.get(key, ""))
+                shared.append(found.value)
+            elif viewed := links.viewed_weights(found.value, members):
+                digests[key] = _VIEWS + viewed
                 shared.append(found.value)
             if is_contained and key in digests and link is not None and link.node:
                 continue

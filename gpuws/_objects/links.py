@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from .._holders.holder import Ranges
+from .._memory import foreign
 from .._memory.backend import Array
 from .._process import identity
 from .._store.entry import Member
@@ -104,6 +105,28 @@ def link_to(
         any(map(modules.is_module, summary.set_aside)),
         summary.has_passed_over,
     )
+
+
+def viewed_weights(value: object, members: list[Member]) -> str | None:
+    """A digest of where in `members` a module's tensors lie, as they do in its state dict. None if none does."""
+    resident = ((number, m) for number, m in enumerate(members, 1) if m.buffer and not m.buffer.is_copy)
+    numbers = Ranges((m.span.address + m.start, m.layout.nbytes, number) for number, m in resident)
+    places = []
+    for part in _modules_in(value):
+        for name, tensor in (*vars(part).get("_parameters", {}).items(), *vars(part).get("_buffers", {}).items()):
+            allocation = foreign.allocation_of(tensor)
+            places.append((name, numbers.at(allocation.address) if allocation else None))
+    return _digest(places) if any(number for _, number in places) else None
+
+
+def _modules_in(root: object) -> list[Any]:
+    found, seen = [root] if modules.is_module(root) else [], {identity(root)}
+    for module in found:  # The list grows as the loop runs.
+        for child in vars(module).get("_modules", {}).values():
+            if child is not None and identity(child) not in seen:
+                seen.add(identity(child))
+                found.append(child)
+    return found
 
 
 def _digest(*facts: object) -> str:
