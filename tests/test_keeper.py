@@ -111,7 +111,7 @@ def test_what_changed_over_a_restart_decides_as_usual(lab, tmp_path):
         "rebuilt (df cannot be compared)",
         "reattached",
     ]
-    assert "rebuilt (df changed)" in k.run("df = Frame()", cell)
+    assert "rebuilt (df cannot be compared)" in k.run("df = Frame()", cell)
 
 
 def test_restore_overwrites_no_variable_unless_asked(lab):

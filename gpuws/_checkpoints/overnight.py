@@ -4,6 +4,7 @@ Each group of entries that belong together, and each checkpoint, becomes a dump 
 costs no other, and each can be deleted as soon as it is back.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -16,7 +17,7 @@ from .._keeper import client
 from .._keeper.protocol import Message
 from .._keeper.rendezvous import Unavailable
 from .._memory.backend import Backend
-from .._store.dump_plan import OWNER_VARIABLE
+from .._store.dump_plan import FOLDER_VARIABLE, OWNER_VARIABLE
 from .._store.entry import Entry
 from .._store.settings import WorkspaceSettings
 from .._transfer.transfers import Transfers
@@ -48,8 +49,7 @@ def _may_come_out_differently(entry: Entry) -> bool:
             is_changeable = read.contents or read.state != "" or read.objects or read.is_partial
             if is_changeable and key.partition(".")[0] not in entries_read:
                 return True
-        files = file_stamps.compare(each.files | (each.watched or {}))
-        if files.changed or files.missing:
+        if file_stamps.changed(each.files | (each.watched or {})):
             return True
     return False
 
@@ -169,6 +169,8 @@ def run(
     start: Callable[[], tuple[Backend, Transfers]],
 ) -> NoReturn:
     """Each dump is written in `folder` and then moved beside it, since the keeper deletes that folder at the end."""
+    with contextlib.suppress(KeyError, OSError):  # Files that are not found count as changed, which is safe.
+        os.chdir(os.environ[FOLDER_VARIABLE])
     night = _Night(settings, workspace, folder)
     try:
         dump_notes.find_notes(settings)  # Dumps whose time is up make room.

@@ -1,5 +1,6 @@
 """What the keeper is told to run when this workspace has waited for as long as it may."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from .._keeper.protocol import Message
 from .settings import WorkspaceSettings
 
 OWNER_VARIABLE = "GPUWS_DUMP_OWNER"
+FOLDER_VARIABLE = "GPUWS_DUMP_CWD"  # What the paths of the files that declarations read are relative to.
 
 _TIME_LIMIT_SECONDS = 15 * 60.0
 # Enough to find Python's packages, the driver and the user's key. The rest may hold secrets.
@@ -19,6 +21,8 @@ def dump_plan(settings: WorkspaceSettings, owner: str) -> Message | None:
         return None
     environment = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     environment |= {"GPUWS_RUNTIME_DIR": settings.runtime_dir, "GPUWS_DUMP_DIR": settings.dump_dir}
+    with contextlib.suppress(OSError):
+        environment[FOLDER_VARIABLE] = os.getcwd()
     return {
         "command": [sys.executable, "-m", "gpuws", "dump", "--overnight"],
         "cwd": str(Path(__file__).parents[2]),  # From here this very copy of gpuws is found.
