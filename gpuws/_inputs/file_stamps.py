@@ -16,7 +16,6 @@ import os
 import pathlib
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 import xxhash
 
@@ -197,16 +196,6 @@ def changed(recorded: Mapping[str, str]) -> list[str]:
     """A label for each thing that is no longer as it was. That includes a file that is gone."""
     again = Stamper().again
     return [_label(key) for key, stamp in recorded.items() if stamp != _UNSEEN and again(key, stamp) != stamp]
-
-
-class FileChanges(NamedTuple):
-    changed: list[str]
-    missing: list[str]
-    unchecked: list[str]
-
-
-def compare(recorded: Mapping[str, str]) -> FileChanges:
-    return FileChanges(changed(recorded), [], [])
 
 
 def for_other_machine(recorded: Mapping[str, str]) -> dict[str, str]:
