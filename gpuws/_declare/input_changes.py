@@ -105,7 +105,7 @@ class InputChanges:
         members = [by_key[key].pop(0) for key in undo.buffers if by_key.get(key)]
         if len(members) < len(undo.buffers):
             return False
-        holders = [other for other in self._holders_of([entry]) if not self._contents.is_modified(other)]
+        sharers = [other for other in self._sharers_of([entry]) if not self._contents.is_modified(other)]
         earlier = lineage._replace(
             undos=lineage.undos[:position],
             wrappings=lineage.wrappings[: undo.wrappings],
@@ -117,19 +117,19 @@ class InputChanges:
             for changer in changers:
                 if changer.is_current:
                     store.retire(changer, "replaced")
-        for each in (entry, *holders):
+        for each in (entry, *sharers):
             self._take_as_declared(each)
         return True
 
-    def _holders_of(self, entries: list[Entry]) -> list[Entry]:
-        """The other objects that contain one of these, and so change with it."""
-        roots = {identity(entry.object.value()) for entry in entries if entry.object}
-        footprints = ((other, held_by(other).footprint) for other in self._store.objects.live() if roots)
-        return [other for other, each in footprints if each and other not in entries and roots & each.identities]
+    def _sharers_of(self, entries: list[Entry]) -> list[Entry]:
+        """The other objects that have parts of these, and so may change with them."""
+        parts = [entry.object.footprint.identities for entry in entries if entry.object and entry.object.footprint]
+        others = ((other, held_by(other).footprint) for other in self._store.objects.live() if parts)
+        return [e for e, own in others if own and e not in entries and not all(map(own.identities.isdisjoint, parts))]
 
     def watch(self, declaration: Declaration, sources: list[Entry]) -> list[Watched]:
         entries = [e for e in sources if e.state == "live" and (e.object or e.kept) and not (e.attached or e.spread)]
-        entries += [holder for holder in self._holders_of(entries) if holder.name not in declaration.names]
+        entries += [other for other in self._sharers_of(entries) if other.name not in declaration.names]
         return [
             Watched(
                 entry,
