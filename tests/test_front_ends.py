@@ -13,7 +13,7 @@ import nbformat
 import pytest
 from front_ends import LOAD, Server, install_kernel, start_in_vs_code, stop_in_vs_code, write_notebook
 from harness import ROOT, eventually, is_running, kill, require
-from test_upgrade import as_released  # noqa: F401
+from releases import FIRST, released  # noqa: F401
 
 from gpuws._keeper import client
 from gpuws._keeper.client import HeldWorkspace
@@ -170,9 +170,9 @@ def test_vs_codes_restart_rescues_everything_after_a_fatal_cuda_error(lab, tmp_p
     assert "plain (rescued)" in start_in_vs_code(lab, path).run(LOAD)
 
 
-def test_the_first_releases_work_is_found_and_then_followed_through_its_own_keeper(lab, tmp_path, as_released):  # noqa: F811
+def test_the_first_releases_work_is_found_and_then_followed_through_its_own_keeper(lab, tmp_path, released):  # noqa: F811
     path = write_notebook(tmp_path / "a.ipynb")
-    old = lab.kernel(JPY_SESSION_NAME=path, **as_released)
+    old = lab.kernel(JPY_SESSION_NAME=path, **released(FIRST))
     old.run(WORK)
     old.stop(now=False)
     keeper = lab.keeper()
