@@ -363,7 +363,7 @@ def test_a_model_opens_into_its_parts_and_can_be_refreshed(notebook):
     row = notebook.row("model")
     expect(row).to_contain_text(re.compile("1.2K parameters.*BatchNorm1d.*out of date"))
     row.click()
-    expect(names(notebook)).to_have_text(["model", "parameters", "buffers"])
+    expect(names(notebook)).to_have_text(["model", "parameters", "buffers", "width"])
     notebook.button("Refresh").click()
     expect(row).to_contain_text("1.4K parameters")
     expect(notebook.panel.get_by_role("status")).to_contain_text("model: rebuilt")
