@@ -110,12 +110,12 @@ def test_changed_inputs_rebuild_and_the_old_chunks_go(cluster, k):
     assert "rebuilt (--cluster was taken away)" in k.run("%gpu x = source(n)")
 
 
-def test_edited_code_makes_it_out_of_date_and_refresh_rebuilds_on_the_cluster(cluster, k):
+def test_edited_code_rebuilds_on_the_cluster(cluster, k):
     line = "%gpu --cluster x = source(2).map_blocks(step)"
     k.run("def step(chunk): return chunk + 1", line, "def step(chunk): return chunk + 2")
-    assert "out of date: step changed" in k.run(line)
-    assert "2 chunks on 2 workers" in k.run("%gpu refresh")
-    assert k.value("equals(x, expected(2) + 2)")
+    assert "rebuilt (step changed)" in k.run(line) and k.value("equals(x, expected(2) + 2)")
+    assert "2 chunks on 2 workers" in k.run("def step(chunk): return chunk + 3", "%gpu refresh")
+    assert k.value("equals(x, expected(2) + 3)")
 
 
 def test_a_store_that_only_the_workers_read_counts_as_an_input(k, tmp_path):
@@ -243,8 +243,8 @@ def test_restarting_the_cluster_spares_what_is_kept(cluster, k):
     k.run(KEEP, "%gpu --cluster y = source(2)", unrepeatable)
     cluster.evaluations()
     k.run("client.restart();")
-    assert "out of date: chunks that were lost came out differently" in k.run(unrepeatable)
-    assert "rebuilt" in k.run("%gpu refresh") and k.value("row('z').out_of_date") is None
+    assert "rebuilt (chunks that were lost came out differently" in k.run(unrepeatable)
+    assert k.value("row('z').out_of_date") is None
     assert k.value(X_IS_RIGHT) and cluster.evaluations() == []
     assert k.run("%gpu --cluster y = source(2)").endswith("reused (2 of 2 chunks computed again)")
     assert cluster.evaluations() == [0, 1]

@@ -1,4 +1,4 @@
-"""What `%load_ext gpuws` takes in a new kernel, beside the first release."""
+"""What `%load_ext gpuws` takes in a new kernel, beside the last release."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from common import measure, ms
 from front_ends import Server, write_notebook
-from test_upgrade import unpack_release
+from releases import LAST, unpacked
 
 ROUNDS = 9
 # The wall time, and the part of it in which the kernel's own thread ran, which other work disturbs less.
@@ -36,8 +36,7 @@ def run(lab):
 
 
 def beside_the_release(lab):
-    if not (released := os.environ.get("GPUWS_RELEASED_DIR")):
-        unpack_release(released := lab.directory / "released")
+    released = unpacked(LAST, lab.directory / "released")
     lab.env |= {"PYTHONDONTWRITEBYTECODE": "", "OPENBLAS_NUM_THREADS": "1"}
     paths = {"now": lab.env["PYTHONPATH"], "then": f"{Path(released).resolve()}{os.pathsep}{lab.env['PYTHONPATH']}"}
     lab.script("import gpuws; gpuws.workspace().declare('a', lambda: 1, keep=True)", GPUWS_WORKSPACE="another")
