@@ -108,7 +108,7 @@ def test_a_new_file_with_the_old_name_is_offered_the_work_and_can_take_it(lab, t
     path.unlink()
     kernel = lab.kernel(load=False, JPY_SESSION_NAME=write_notebook(path))
     line = assert_is_offered_the_work(kernel)
-    kernel.run("%gpu free --all", "%gpu --keep own = [2]")
+    kernel.run("%gpu free --all", "%gpu --keep own = gpuws.xp.array([2])")
     assert held(lab) == {str(path): ["work"], f"{path} (2)": ["own"]}
     kernel.run(line)
     kernel.stop(now=False)
@@ -146,14 +146,17 @@ def test_a_kernel_whose_notebook_is_elsewhere_finds_its_work_after_a_restart_onl
 def test_vs_code_restarts_as_jupyterlab_does(lab, tmp_path):
     path = write_notebook(tmp_path / "a.ipynb")
     kernel = loaded(start_in_vs_code(lab, path))
-    kernel.run(WORK, "%gpu plain = [1]")
+    kernel.run(WORK, "%gpu plain = gpuws.xp.array([1])")
     stuck = "import ctypes; print('stuck', flush=True); import time; time.sleep(0.1); ctypes.PyDLL(None).sleep(999)"
     kernel.finish(kernel.start(stuck), until="stuck")
     stop_in_vs_code(kernel)
     assert_has_the_work(kernel := start_in_vs_code(lab, path))
     assert held(lab) == {str(path): ["work"]}
 
-    kernel.run("%gpu plain = [1]", "import multiprocessing\nwith multiprocessing.Pool(1) as pool: pool.apply(int)")
+    kernel.run(
+        "%gpu plain = gpuws.xp.array([1])",
+        "import multiprocessing\nwith multiprocessing.Pool(1) as pool: pool.apply(int)",
+    )
     kill(kernel.pid)
     kernel = lab.kernel(load=False)
     loaded(kernel)  # As a profile does, before VS Code has named the notebook.
@@ -164,7 +167,7 @@ def test_vs_code_restarts_as_jupyterlab_does(lab, tmp_path):
 def test_vs_codes_restart_rescues_everything_after_a_fatal_cuda_error(lab, tmp_path):
     path = write_notebook(tmp_path / "a.ipynb")
     kernel = loaded(start_in_vs_code(lab, path))
-    kernel.run("%gpu plain = [1]")
+    kernel.run("%gpu plain = gpuws.xp.array([1])")
     assert "Restart the kernel" in kernel.run("import internals; internals.backend().fatal_error = lambda: 'a trap'")
     stop_in_vs_code(kernel)
     assert "plain (rescued)" in start_in_vs_code(lab, path).run(LOAD)
