@@ -8,23 +8,23 @@ import re
 import sys
 from typing import Any
 
-from ._api.workspace import the_runtime
-from ._checkpoints import overnight, waiting
-from ._checkpoints.on_disk import Stored, by_note
-from ._checkpoints.waiting import BorrowedWorkspace, Workspace
+from ._data.loading import path_text
+from ._data.transfers import Transfers
+from ._entries import descriptions, lending
+from ._entries.ownership import find_workspace
+from ._entries.settings import WorkspaceSettings
 from ._errors import Error, suggestion
-from ._files.loading import path_text
 from ._keeper import client
 from ._keeper.client import HeldWorkspace
 from ._keeper.protocol import Message
 from ._keeper.rendezvous import Unavailable
 from ._memory.backend import Backend, wait_until
-from ._report import doctor, plain_text
-from ._store import descriptions, lending
-from ._store.ownership import find_workspace
-from ._store.settings import WorkspaceSettings
-from ._transfer.transfers import Transfers
+from ._saved import overnight, waiting
+from ._saved.on_disk import Stored, by_note
+from ._saved.waiting import BorrowedWorkspace, Workspace
 from ._units import format_list, format_moment, format_size, printable
+from ._workspace.reports import doctor, plain_text
+from ._workspace.workspace import the_runtime
 
 _KERNEL_PATIENCE_SECONDS = 3.0
 _ARRAY_DTYPE = re.compile(r"bool|(u?int|b?float|complex)\d\w*")

@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 
-from gpuws._transfer import mover
+from gpuws._data import mover
 
 DTYPES = ["bool", "i1", "u2", "i8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
 

@@ -16,7 +16,7 @@ import psutil
 from harness import DEADLINE, Kernel, eventually, is_running, kill, lacking, require
 from jupyter_client import BlockingKernelClient
 
-from gpuws._store.notebook_file import NotebookFile
+from gpuws._entries.notebook_file import NotebookFile
 
 LOAD = "%load_ext gpuws\nimport gpuws; ws = gpuws.workspace()"
 

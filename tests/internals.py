@@ -159,14 +159,14 @@ def surveyed_keeper_pid():
 
 
 def settings_class():
-    from gpuws._store.settings import WorkspaceSettings
+    from gpuws._entries.settings import WorkspaceSettings
 
     return WorkspaceSettings
 
 
 def search_class():
     """The class whose `run` method searches the heap for an array's holders."""
-    from gpuws._holders.reference_search import Search
+    from gpuws._values.holders.reference_search import Search
 
     return Search
 
@@ -178,7 +178,7 @@ def leave():
 
 def replace_inotify(replacement):
     """Returns the instance that was in use. None stands for a system that has no inotify."""
-    from gpuws._inputs.file_reads import sees_native_reads
+    from gpuws._declarations.file_reads import sees_native_reads
     from gpuws._process import lasting_state
 
     sees_native_reads()  # It opens the instance.
@@ -200,7 +200,9 @@ def recorded_files(name):
 @contextlib.contextmanager
 def counting_searches():
     """Gives a list that gains the budget of each search for holders, or None if it has none."""
-    from gpuws._holders.reference_search import Search  # The upgrade tests import this file beside the first release.
+    from gpuws._values.holders.reference_search import (
+        Search,  # The upgrade tests import this file beside the first release.
+    )
 
     budgets, run = [], Search.run
 
@@ -214,7 +216,7 @@ def counting_searches():
 
 def interrupt_next_piece():
     """Have Ctrl-C arrive when a dump next writes or reads some data."""
-    from gpuws._checkpoints import manifest
+    from gpuws._saved import manifest
 
     def interrupting(*arguments):
         if unfired and unfired.pop():
@@ -227,12 +229,12 @@ def interrupt_next_piece():
 
 
 def limit_night_dumps(seconds):
-    from gpuws._store import dump_plan
+    from gpuws._entries import dump_plan
 
     dump_plan._TIME_LIMIT_SECONDS = seconds
 
 
 def write_empty_dump(directory, share_left_free):
-    from gpuws._checkpoints.dump_writer import DumpWriter
+    from gpuws._saved.dump_writer import DumpWriter
 
     DumpWriter(str(directory), "host", print).write([], (), share_left_free=share_left_free)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpuws._inputs import comparison, file_stamps, fingerprints, generators, library_defaults, signature, syntax
-from gpuws._inputs.file_reads import native_reads, record, watch
+from gpuws._declarations.file_reads import native_reads, record, watch
+from gpuws._declarations.inputs import comparison, file_stamps, fingerprints, library_defaults, signature, syntax
 from gpuws._process import lasting_state
+from gpuws._values import generators
 
 
 class Fault(NamedTuple):

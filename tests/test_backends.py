@@ -10,12 +10,12 @@ from arrays import DTYPES, address, on_host
 from harness import BIG, MiB, eventually, memory_in_use
 
 from gpuws import OutOfMemory
+from gpuws._data.mover import Mover, Pair
+from gpuws._data.pinned import PinnedMemory
 from gpuws._memory.backend import Block, Layout
 from gpuws._memory.heap import Heap
 from gpuws._memory.idle import IdleWork
 from gpuws._memory.selection import open_backend
-from gpuws._transfer.mover import Mover, Pair
-from gpuws._transfer.pinned import PinnedMemory
 
 KINDS = [
     pytest.param(("host", True), id="memfd"),

@@ -20,7 +20,7 @@ from harness import MiB, repeats, require
 from numpy.lib import format as npy_format
 
 import gpuws
-from gpuws._files import saving, stored
+from gpuws._data import saving, stored
 
 pytestmark = pytest.mark.usefixtures("ws")
 
@@ -257,7 +257,7 @@ def test_a_save_that_fails_for_want_of_descriptors_or_is_killed_leaves_the_old_f
     (saving._unnamed_file(tmp_path) or pytest.skip("needs a file system with O_TMPFILE")).close()
     script = """
     import os, resource, gpuws
-    from gpuws._files.saving import Saver
+    from gpuws._data.saving import Saver
     os.mkdir("disk"); gpuws.save("disk/a.safetensors.index.json", [1]); print(*sorted(os.listdir("disk")), flush=True)
     limits, write = resource.getrlimit(resource.RLIMIT_NOFILE), Saver._write_data
     Saver._write_data = lambda *given: resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1])) or write(*given)

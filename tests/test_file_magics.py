@@ -9,7 +9,7 @@ from harness import MiB, repeats
 INTERRUPT_AT_THE_BAR = """
 import signal
 from gpuws import _progress
-from gpuws._files import stored
+from gpuws._data import stored
 read, show = stored.StoredArray._read, _progress.Progress.show
 def slow_read(*given): time.sleep(0.2); read(*given)
 def show_and_interrupt(self, *given): show(self, *given); self._bar is None or signal.raise_signal(signal.SIGINT)

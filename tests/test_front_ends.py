@@ -15,11 +15,11 @@ from front_ends import LOAD, Server, install_kernel, start_in_vs_code, stop_in_v
 from harness import ROOT, eventually, is_running, kill, require
 from releases import FIRST, released  # noqa: F401
 
+from gpuws._entries import notebook_file, ownership
+from gpuws._entries.notebook_file import NotebookFile
 from gpuws._keeper import client
 from gpuws._keeper.client import HeldWorkspace
 from gpuws._notebook import jupyter_server
-from gpuws._store import notebook_file, ownership
-from gpuws._store.notebook_file import NotebookFile
 
 WORK = "%gpu --keep work = gpuws.xp.zeros(1, int)\nwork += 7"
 WAITING = "work: 8 B waiting"

@@ -6,11 +6,11 @@ import json
 import pytest
 from harness import require
 
-from gpuws._declare import recipe
-from gpuws._inputs import signature
-from gpuws._inputs.comparison import Differences
-from gpuws._inputs.declared_inputs import Survey
-from gpuws._inputs.signature import Signature
+from gpuws._declarations import recipe
+from gpuws._declarations.inputs import signature
+from gpuws._declarations.inputs.comparison import Differences
+from gpuws._declarations.inputs.declared_inputs import Survey
+from gpuws._declarations.inputs.signature import Signature
 from gpuws._memory.host import HostBackend
 
 pytestmark = pytest.mark.xdist_group("frameworks")

@@ -43,7 +43,7 @@ HOMES = {
 }
 # Attributes are told apart by name alone. Named tuples, `os`, ctypes and Dask have these, whatever gpuws defines.
 LIBRARY_ATTRIBUTES = {"_asdict", "_exit", "_fields", "_handle", "_instances", "_replace"}
-LIBRARY_ADAPTERS = ("gpuws._inputs.generators", "gpuws._values.adapters")  # Their job is a library's private state.
+LIBRARY_ADAPTERS = ("gpuws._values.generators", "gpuws._values.adapters")  # Their job is a library's private state.
 
 
 class Module:

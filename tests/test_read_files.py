@@ -10,8 +10,8 @@ from harness import require
 from releases import LAST
 
 import gpuws
-from gpuws._inputs.file_reads import sees_native_reads
-from gpuws._inputs.file_stamps import Stamper, changed
+from gpuws._declarations.file_reads import sees_native_reads
+from gpuws._declarations.inputs.file_stamps import Stamper, changed
 
 needs_inotify = pytest.mark.skipif(not sees_native_reads(), reason="needs inotify")
 
@@ -409,7 +409,7 @@ def test_a_store_of_many_directories_has_a_small_record(sh, tmp_path):
 
 STAMPED_BY_A_RELEASE = """
 import glob, json, os, sys
-from gpuws._inputs import file_reads
+from gpuws._declarations.inputs import file_reads
 with file_reads.watching(sys._getframe(), ["absent.npy"], False) as watch:
     for path in ["link", *glob.glob("many/*.raw"), *(f"few/{name}" for name in os.listdir("few"))]:
         open(path).close()

@@ -12,7 +12,7 @@ import safetensors.numpy
 from harness import MiB, require
 
 import gpuws
-from gpuws._files import shards
+from gpuws._data import shards
 
 pytestmark = pytest.mark.usefixtures("ws")
 
@@ -20,7 +20,7 @@ ARRAYS = {"a": np.arange(3), "b": np.ones(2, "f4")}
 METADATA = {"format": "np", "licence": "MIT"}
 KILLED_SAVE = """
 import os, gpuws
-from gpuws._files import saving, shards
+from gpuws._data import saving, shards
 setattr({}, lambda *given: os.kill(os.getpid(), 9))
 gpuws.save("disk/m.safetensors.index.json", dict.fromkeys("abc", [{}]), shard_size=1)
 """

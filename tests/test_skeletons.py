@@ -17,7 +17,7 @@ import pytest
 from frameworks import DEVICE, aligned_copy, lasting_places, library, restarted, stored, tiny_gpt2, tiny_tokenizer
 from harness import BACKEND, ROOT, lacking, require
 
-from gpuws._declare import recipe
+from gpuws._declarations import recipe
 from gpuws._values import nodes
 from gpuws._values.definitions import follow_definitions
 from gpuws._values.regions import place_of

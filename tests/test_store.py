@@ -7,7 +7,7 @@ import textwrap
 import pytest
 from harness import ROOT, repeats
 
-from gpuws._store.entry import NEXT_STATES
+from gpuws._entries.entry import NEXT_STATES
 
 # Work is counted in lines of gpuws that run, on any thread, which a busy machine does not change.
 COUNTING = """

@@ -18,9 +18,9 @@ from arrays import always_ring_above, noise, on_host, random_array, random_view,
 from harness import MiB, eventually, pinned_bytes, require
 
 import gpuws
+from gpuws._data import mover
 from gpuws._memory import system
 from gpuws._memory.bus import LockRefused
-from gpuws._transfer import mover
 
 
 @pytest.fixture(autouse=True)

@@ -207,7 +207,7 @@ def test_ctrl_c_while_work_comes_back_loses_nothing_and_the_lock_is_free_meanwhi
     leave_for_the_night(lab)
     interrupt_each_read = """
         from concurrent.futures import ThreadPoolExecutor
-        from gpuws._checkpoints.dump_reader import Dump
+        from gpuws._saved.dump_reader import Dump
         def interrupted(*arguments):
             ThreadPoolExecutor().submit(ws.snapshot).result(20)
             raise KeyboardInterrupt

@@ -16,15 +16,15 @@ import dask
 import numpy as np
 from distributed import Client
 
-from .._api.runtime import Runtime
-from .._declare import out_of_date
+from .._declarations import out_of_date
+from .._entries import reach
+from .._entries.cluster import CAME_OUT_DIFFERENTLY, Leftover, Share, Spread
+from .._entries.entry import OutOfDate
 from .._errors import Error
 from .._memory.dtypes import name_of
-from .._objects import reach
 from .._process import identity, in_forked_child
-from .._store.cluster import CAME_OUT_DIFFERENTLY, Leftover, Share, Spread
-from .._store.entry import OutOfDate
 from .._units import plural
+from .._workspace.runtime import Runtime
 from . import chunk_layer, cupy_frames, names, recipes, spreading
 from .link import Claim, Link
 

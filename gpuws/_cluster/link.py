@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from .._entries.cluster import Share, Spread
 from .._errors import Error
-from .._store.cluster import Share, Spread
 from .._units import format_list
 from . import versions, worker_plugin
 from .scheduler_plugin import Router

@@ -14,7 +14,7 @@ import dask
 from dask.utils import parse_timedelta
 from distributed import SchedulerPlugin
 
-from .._store.settings import WorkspaceSettings
+from .._entries.settings import WorkspaceSettings
 from . import names
 from .directory import Directory, Held, Listing
 from .tasks import chunks_used_by

@@ -4,10 +4,10 @@ import contextlib
 import threading
 from collections.abc import Collection, Mapping
 
-from .._api.workspace import the_runtime, the_workspace
 from .._errors import Error
 from .._memory.backend import Array
 from .._process import once
+from .._workspace.workspace import the_runtime, the_workspace
 from . import names
 from .directory import Held
 

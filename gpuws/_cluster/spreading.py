@@ -10,8 +10,8 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
+from .._declarations import file_reads
 from .._errors import Error
-from .._inputs import file_reads
 from .._memory import dtypes
 from .._values.texts import texts_in
 from . import recipes

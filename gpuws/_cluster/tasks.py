@@ -12,9 +12,9 @@ from dask.task_spec import Task
 from distributed import get_client, get_worker, worker_client
 from distributed.utils import sync
 
-from .._api.workspace import the_runtime
 from .._errors import Error
 from .._memory.backend import Array
+from .._workspace.workspace import the_runtime
 from . import names, recipes
 from .shelf import the_shelf
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from .._api.workspace import the_runtime
 from .._errors import Error
+from .._workspace.workspace import the_runtime
 from . import cupy_frames, names, versions, worker_workspace
 from .shelf import the_shelf
 

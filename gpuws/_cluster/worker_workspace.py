@@ -9,9 +9,9 @@ import psutil
 import xxhash
 from distributed import Worker, get_worker
 
-from .._api.workspace import the_runtime
+from .._entries.settings import NOTEBOOK_VARIABLE
 from .._process import lasting_state, once
-from .._store.settings import NOTEBOOK_VARIABLE
+from .._workspace.workspace import the_runtime
 
 _NAMED = "the workspace is a Dask worker's"
 

@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._api.workspace import the_runtime
 from .._errors import Error, public
 from .._memory.adopted import Adopted
 from .._memory.backend import Array
 from .._units import format_size
 from .._values import conversion
+from .._workspace.workspace import the_runtime
 from . import libraries
 from .state import Native, native
 

@@ -15,14 +15,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from .._api.workspace import the_runtime
+from .._data.mover import HostArray
+from .._data.transfers import Transfers
 from .._errors import Error, hide_own_frames, public
 from .._memory.backend import Layout, wait_until
 from .._memory.bus import host_address
-from .._transfer.mover import HostArray
-from .._transfer.transfers import Transfers
 from .._units import KiB, round_up
 from .._values import conversion
+from .._workspace.workspace import the_runtime
 from .launches import Launch
 
 LARGEST_MAPPED = 16 * KiB  # Past this, a copy engine moves a message faster than a kernel reads it over the bus.

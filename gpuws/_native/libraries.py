@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from .._data.loading import path_text
 from .._errors import Error, public
-from .._files.loading import path_text
 from .._memory import foreign
 from .._memory.system import absolute_path, file_version
 from .._process import renew_at_fork, uninterrupted

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._api.workspace import the_runtime
-from .._holders.reference_search import Root
+from .._entries.surroundings import NativeCode
 from .._memory.adopted import AdoptedMemory
 from .._memory.idle import IdleWork
 from .._memory.selection import LazyBackend
 from .._process import once, renew_at_fork
-from .._store.surroundings import NativeCode
+from .._values.holders.reference_search import Root
+from .._workspace.workspace import the_runtime
 from .launches import Launches
 
 _STOP_SECONDS = 1.0

@@ -6,8 +6,8 @@ from typing import Any
 
 from traitlets.config import Config
 
-from .._api.workspace import GPUWorkspace, the_runtime, the_workspace
 from .._errors import Error
+from .._workspace.workspace import GPUWorkspace, the_runtime, the_workspace
 from . import name_errors
 from .commands.completion import make_matcher
 from .commands.context import Context

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .._store.notebook_file import NotebookFile
+from .._entries.notebook_file import NotebookFile
 from . import jupyter_server
 
 VS_CODE_VARIABLE = "__vsc_ipynb_file__"

@@ -6,12 +6,12 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from .._holders.holder import SearchScope, new_search
-from .._holders.reference_search import Root
-from .._holders.reference_steps import is_one_of
 from .._memory import foreign
 from .._memory.backend import Array
 from .._process import identity
+from .._values.holders.holder import SearchScope, new_search
+from .._values.holders.reference_search import Root
+from .._values.holders.reference_steps import is_one_of
 from . import history
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import IPython
 
+from .._declarations.inputs.syntax import loaded_globals
+from .._entries.frontend import TRACEBACK, copy_without
 from .._errors import is_own_frame
-from .._holders.reference_steps import instance_dict, is_a
-from .._inputs.syntax import loaded_globals
 from .._process import identity
-from .._store.frontend import TRACEBACK, copy_without
+from .._values.holders.reference_steps import instance_dict, is_a
 from .._values.scope import Scope
 
 PLACEHOLDER = "<an array that gpuws has released>"

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .._api.runtime import Runtime
-from .._store.notebook_file import NotebookFile
-from .._store.ownership import Kernel
-from .._store.settings import NOTEBOOK_VARIABLE
+from .._entries.notebook_file import NotebookFile
+from .._entries.ownership import Kernel
+from .._entries.settings import NOTEBOOK_VARIABLE
+from .._workspace.runtime import Runtime
 from . import exit_note, front_ends
 
 

@@ -1,9 +1,9 @@
 """`%gpu keep`."""
 
-from .._api.runtime import Runtime
-from .._api.workspace import GPUWorkspace
-from .._store.entry import Entry, Namespace
+from .._entries.entry import Entry, Namespace
 from .._units import format_list, format_size, plural, printable
+from .._workspace.runtime import Runtime
+from .._workspace.workspace import GPUWorkspace
 from .status_lines import MOST_LINES, status_line
 
 _MOST_NAMES = 10

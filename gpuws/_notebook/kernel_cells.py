@@ -1,9 +1,9 @@
 """`%%gpu kernel`: compile the cell, and bind its kernels."""
 
+from .._entries.entry import Namespace
 from .._errors import Error
 from .._native import kernels, programs
 from .._native.state import native
-from .._store.entry import Namespace
 from . import callers
 from .commands import words
 

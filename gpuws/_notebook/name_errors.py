@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._store.store import Store
+from .._entries.store import Store
 from .._units import as_word
 
 _IMPORTS = {

@@ -3,8 +3,8 @@
 from itertools import compress
 from operator import ne
 
+from .._entries.entry import Namespace
 from .._process import identity
-from .._store.entry import Namespace
 from .history import is_history_name
 
 

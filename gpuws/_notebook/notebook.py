@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._api.runtime import Runtime
-from .._checkpoints import on_disk
-from .._holders.reference_search import Root
-from .._inputs import generators
+from .._entries.frontend import Frontend
 from .._process import once
-from .._report import plain_text
-from .._report.snapshot import describe_checkpoint
-from .._store.frontend import Frontend
+from .._saved import on_disk
 from .._units import format_list, format_moment, format_size, printable
+from .._values import generators
+from .._values.holders.reference_search import Root
+from .._workspace.reports import plain_text
+from .._workspace.reports.snapshot import describe_checkpoint
+from .._workspace.runtime import Runtime
 from . import history, jupyter_kernel
 from .callers import notebook_frames
 from .hidden_references import HiddenReferences

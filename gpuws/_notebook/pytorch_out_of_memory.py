@@ -5,7 +5,7 @@ PyTorch cannot be made to retry an allocation, so unlike CuPy's, its failures do
 
 import sys
 
-from .._api.runtime import Runtime
+from .._workspace.runtime import Runtime
 
 _SIGNS = {
     "cuda": ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"),

@@ -1,11 +1,11 @@
 """`%gpu restore`."""
 
-from .._api.runtime import Runtime
-from .._api.workspace import GPUWorkspace
-from .._declare.results import Outcome
-from .._report import torn
-from .._store.entry import Namespace
+from .._declarations.results import Outcome
+from .._entries.entry import Namespace
 from .._units import format_list
+from .._workspace.reports import torn
+from .._workspace.runtime import Runtime
+from .._workspace.workspace import GPUWorkspace
 from .status_lines import MOST_LINES, status_line
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from .._declare.results import Outcome, with_notes
-from .._report import plain_text
-from .._report.overview import Overview
+from .._declarations.results import Outcome, with_notes
 from .._units import format_size, printable
+from .._workspace.reports import plain_text
+from .._workspace.reports.overview import Overview
 
 MOST_LINES = 20  # For one subcommand that acts on many entries.
 

@@ -13,16 +13,16 @@ from collections import deque
 from collections.abc import Callable, Collection
 from types import ModuleType
 
-from .._holders.holder import QUICK_BUDGET, Ranges, still_holds
-from .._holders.reference_steps import is_one_of
+from .._entries.entry import Entry, Member, Namespace, Variable
+from .._entries.settings import WorkspaceSettings
+from .._entries.store import Store
 from .._memory import foreign
 from .._process import renew_at_fork
-from .._report.why import Why, can_be_found
-from .._store.entry import Entry, Member, Namespace, Variable
-from .._store.settings import WorkspaceSettings
-from .._store.store import Store
 from .._units import format_list
 from .._values import conversion
+from .._values.holders.holder import QUICK_BUDGET, Ranges, still_holds
+from .._values.holders.reference_steps import is_one_of
+from .._workspace.reports.why import Why, can_be_found
 from .hidden_references import HiddenReferences
 from .namespace_watch import NamespaceWatch
 

@@ -2,9 +2,9 @@
 
 from html import escape
 
-from .._report import plain_text
-from .._report.snapshot import Snapshot
 from .._units import printable
+from .._workspace.reports import plain_text
+from .._workspace.reports.snapshot import Snapshot
 
 _NO_MATH = "tex2jax_ignore mathjax_ignore"  # MathJax would typeset a name between dollar signs.
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _origins as origins
+from .._data.stored import is_stored
 from .._errors import Error
-from .._files.stored import is_stored
 from .._memory import dtypes, foreign
 from .._memory.backend import Array, Layout
 from .._units import plural

@@ -15,7 +15,7 @@ from IPython import InteractiveShell
 from timing import seconds
 
 import gpuws
-from gpuws._files import safetensors_file
+from gpuws._data import safetensors_file
 from gpuws._memory.backend import layout_of
 
 xp = gpuws.xp

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from IPython.core import completer
 
+from ..._entries.entry import Namespace
 from ..._errors import Error
-from ..._store.entry import Namespace
 from . import grammar, table, values, words
 from .context import Context
 from .grammar import Command, Value

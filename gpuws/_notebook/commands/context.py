@@ -4,9 +4,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..._api.runtime import Runtime
-from ..._api.workspace import GPUWorkspace
-from ..._store.entry import Namespace
+from ..._entries.entry import Namespace
+from ..._workspace.runtime import Runtime
+from ..._workspace.workspace import GPUWorkspace
 
 
 class Context(NamedTuple):

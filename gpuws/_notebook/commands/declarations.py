@@ -5,14 +5,14 @@ from argparse import Namespace as Arguments
 from contextlib import ExitStack
 from typing import Any
 
-from ..._api import files
-from ..._declare import recipe
-from ..._declare.declaration import Declaration, paths_to_watch
-from ..._declare.results import Outcome, with_notes
+from ..._data import loading
+from ..._declarations import recipe
+from ..._declarations.declaration import Declaration, paths_to_watch
+from ..._declarations.results import Outcome, with_notes
 from ..._errors import Error
-from ..._files import loading
-from ..._sharing import lookup
+from ..._saved import lookup
 from ..._units import is_name
+from ..._workspace import files
 from .. import callers, status_lines
 from .context import Context
 

@@ -5,11 +5,11 @@ from argparse import Namespace as Arguments
 
 from IPython.display import display
 
-from ..._declare.results import Outcome
-from ..._report import readers
-from ..._report.doctor import diagnose
-from ..._sharing import workspaces
+from ..._declarations.results import Outcome
+from ..._saved import workspaces
 from ..._units import format_list, format_size, printable
+from ..._workspace.reports import readers
+from ..._workspace.reports.doctor import diagnose
 from .. import keep_lines, restore_lines, tables
 from ..status_lines import MOST_LINES, status_line
 from .context import Context

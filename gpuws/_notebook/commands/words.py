@@ -8,8 +8,8 @@ import unicodedata
 import warnings
 from collections.abc import Container
 
+from ..._entries.entry import Namespace
 from ..._errors import Error
-from ..._store.entry import Namespace
 
 _EXPRESSION = r"""\{(?:"[^"]*"|'[^']*'|\{[^{}]*\}|[^{}"'])++\}"""
 _FIELD = re.compile(rf"(\{{\{{|\}}\}}|\$\$)|\$?({_EXPRESSION})|\$([^\W\d]\w*)")

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from ..._api.runtime import Runtime
-from ..._api.workspace import GPUWorkspace
-from ..._checkpoints.checkpoints import DEFAULT_LABEL
+from ..._entries.entry import Entry
 from ..._errors import Error
-from ..._report import plain_text, readers, statistics
-from ..._report.snapshot import Explanation, describe_checkpoint
-from ..._store.entry import Entry
+from ..._saved.checkpoints import DEFAULT_LABEL
 from ..._units import as_word, format_list, format_size
+from ..._workspace.reports import plain_text, readers, statistics
+from ..._workspace.reports.snapshot import Explanation, describe_checkpoint
+from ..._workspace.runtime import Runtime
+from ..._workspace.workspace import GPUWorkspace
 from ..notebook import Notebook
 from . import encoding
 from .encoding import VARIABLE_PREFIX, Json

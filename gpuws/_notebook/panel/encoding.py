@@ -7,11 +7,19 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..._report.plain_text import chunks_text, shape_text
-from ..._report.snapshot import ROLE_WORDS, ArrayInfo, CheckpointInfo, DeviceInfo, Explanation, Snapshot, VariableInfo
-from ..._report.statistics import HeatMap, Statistics
-from ..._report.timeline import CellRecord
 from ..._units import format_list, format_moment, printable
+from ..._workspace.reports.plain_text import chunks_text, shape_text
+from ..._workspace.reports.snapshot import (
+    ROLE_WORDS,
+    ArrayInfo,
+    CheckpointInfo,
+    DeviceInfo,
+    Explanation,
+    Snapshot,
+    VariableInfo,
+)
+from ..._workspace.reports.statistics import HeatMap, Statistics
+from ..._workspace.reports.timeline import CellRecord
 
 Json = dict[str, Any]
 

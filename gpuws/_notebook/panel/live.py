@@ -6,11 +6,11 @@ from typing import Any
 
 from IPython.display import display
 
-from ..._api.runtime import Runtime
-from ..._api.workspace import GPUWorkspace
-from ..._report import plain_text
-from ..._report.snapshot import Snapshot
-from ..._report.timeline import Timeline
+from ..._workspace.reports import plain_text
+from ..._workspace.reports.snapshot import Snapshot
+from ..._workspace.reports.timeline import Timeline
+from ..._workspace.runtime import Runtime
+from ..._workspace.workspace import GPUWorkspace
 from .. import tables
 from ..notebook import Notebook
 from .actions import Actions

@@ -9,11 +9,11 @@ from IPython.core.getipython import get_ipython
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 from IPython.display import display
 
-from ..._api.runtime import Runtime
-from ..._api.workspace import GPUWorkspace
 from ..._errors import Error
 from ..._process import once
-from ..._report.timeline import Timeline
+from ..._workspace.reports.timeline import Timeline
+from ..._workspace.runtime import Runtime
+from ..._workspace.workspace import GPUWorkspace
 from .. import tables
 from ..notebook import Notebook
 

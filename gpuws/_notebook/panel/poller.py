@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..._api.runtime import Runtime
 from ..._process import THREAD_PREFIX, collection_paused
-from ..._report.timeline import Timeline
 from ..._units import MiB
+from ..._workspace.reports.timeline import Timeline
+from ..._workspace.runtime import Runtime
 from ..notebook import Notebook
 
 # A tick takes the GIL from the running cell, so ticks are rare. But a change must show within 0.5 s, which has to fit

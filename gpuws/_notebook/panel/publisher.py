@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ..._report.overview import Overview
-from ..._report.snapshot import ArrayInfo, Snapshot
-from ..._report.timeline import CellRecord, Timeline
+from ..._workspace.reports.overview import Overview
+from ..._workspace.reports.snapshot import ArrayInfo, Snapshot
+from ..._workspace.reports.timeline import CellRecord, Timeline
 from ..notebook import Notebook
 from . import encoding
 from .feed import Feed

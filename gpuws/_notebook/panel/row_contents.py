@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from ..._api.runtime import Runtime
+from ..._entries.entry import Entry, Member
+from ..._entries.store import Store
 from ..._errors import Error
 from ..._memory import foreign
 from ..._memory.backend import Array
 from ..._memory.dtypes import as_dtype
-from ..._report.snapshot import ROLE_WORDS, describe
-from ..._store.entry import Entry, Member
-from ..._store.store import Store
+from ..._workspace.reports.snapshot import ROLE_WORDS, describe
+from ..._workspace.runtime import Runtime
 from . import encoding
 from .encoding import VARIABLE_PREFIX
 

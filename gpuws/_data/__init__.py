@@ -1,0 +1,1 @@
+"""Moving data: copies between host and device, and .npy, .npz and .safetensors files."""

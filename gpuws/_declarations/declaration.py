@@ -1,0 +1,51 @@
+"""A request to declare, whether it comes from a magic, the Python API or a refresh."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from .._entries.entry import Entry, Namespace, Source
+from .._errors import Error
+from .file_reads import tidy
+from .inputs.declared_inputs import Survey
+
+
+class Declaration(NamedTuple):
+    names: tuple[str, ...]
+    text: str
+    module: str
+    survey: Callable[[Survey], None] = lambda survey: None  # Adds what the declaration reads.
+    evaluate: Callable[[], list[object]] = list  # One value for each name.
+    keep: bool = False
+    fresh: bool = False
+    device: int | None = None
+    watch: tuple[str, ...] = ()  # Files and directories that count as read.
+    namespace: Namespace | None = None  # Where to bind the names; None for the Python API.
+    in_loop: bool = False
+    source: Source | None = None  # None if it cannot be run again from its text.
+    is_refresh: bool = False  # `fresh` then only permits the loss of work.
+    as_object: bool = False  # Hold even what would convert to arrays as what it is.
+    on_cluster: bool = False  # The values are Dask arrays, whose chunks the workers are to hold.
+    once: bool = False  # Evaluate again only if the text changes. It implies `keep`.
+
+
+def require_same_module(entry: Entry, module: str) -> None:
+    if entry.origin.module != module and not entry.is_waiting and not entry.has_lost_name():
+        owner = (
+            "the notebook or main script" if entry.origin.module == "__main__" else f"the module {entry.origin.module}"
+        )
+        raise Error(
+            f"{entry.name} is already declared by {owner}. Use another name, read it with "
+            f"ws[{entry.name!r}], or free it first."
+        )
+
+
+def paths_to_watch(given: object) -> tuple[str, ...]:
+    """One path or several, each in the one spelling under which it is recorded."""
+    paths = []
+    for path in given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]:
+        text = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else ""
+        if not text or "\0" in text or "://" in text:
+            raise Error(f"Only a file or a directory can be watched, not {path!r:.80}. Give its path.")
+        paths.append(tidy(os.path.expanduser(text)).rstrip("/") or "/")
+    return tuple(dict.fromkeys(paths))

@@ -1,0 +1,301 @@
+"""Finding, in the syntax alone, what a piece of code reads from outside itself."""
+
+import ast
+import contextlib
+import dis
+import functools
+import linecache
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
+
+from ..._process import once
+
+# "members" is the layout of each array in a container, and "parameters" that of each parameter of a module.
+Extent = Literal["all", "layout", "length", "keys", "members", "parameters"]
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MEMBER_ATTRIBUTES = {"shape", "dtype", "ndim", "size", "numel", "nbytes", "itemsize", "device", "requires_grad"}
+
+_LAYOUT_FUNCTIONS = {"empty_like", "full_like", "ones_like", "zeros_like", "rand_like", "randn_like"}
+_LAYOUT_FUNCTIONS |= {"shape", "ndim", "size"}
+_LISTING_METHODS: dict[str, Extent] = {
+    "keys": "keys",
+    "values": "members",
+    "items": "members",
+    "parameters": "parameters",
+    "named_parameters": "parameters",
+}
+_ROOM_FACTOR = 10
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+class Read(NamedTuple):
+    """A global and the steps taken from it, as in `cfg.sizes[0]`. A step is an attribute's name or an index."""
+
+    key: str
+    root: str
+    steps: tuple[str | ast.expr, ...]
+    extent: Extent
+    callees: tuple[str, ...] = ()  # The functions that are taken to read less than all.
+
+
+class Reads(NamedTuple):
+    paths: tuple[Read, ...]
+    globals: frozenset[str]
+    rebound: frozenset[str]  # Names whose global value, if any, may not be the one that the code sees.
+    attributes: frozenset[str]
+    imports: frozenset[str]
+    texts: tuple[ast.expr, ...]  # Expressions that may spell a file's name.
+
+
+def _with_room(function: Callable[P, T]) -> Callable[P, T]:
+    """A long sum is a deep tree. Python's compiler takes one frame for each level, and a visitor takes several."""
+
+    @functools.wraps(function)
+    def roomy(*arguments: P.args, **options: P.kwargs) -> T:
+        with contextlib.suppress(RecursionError):
+            return function(*arguments, **options)
+        with once("recursion limit lock", threading.RLock):
+            limit = sys.getrecursionlimit()
+            try:
+                sys.setrecursionlimit(limit * _ROOM_FACTOR)
+                return function(*arguments, **options)
+            finally:
+                sys.setrecursionlimit(limit)
+
+    return roomy
+
+
+unparse = _with_room(ast.unparse)
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def loaded_globals(code: CodeType) -> frozenset[str]:
+    instructions = (i for inner in codes_in(code) for i in dis.get_instructions(inner))
+    return frozenset(i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+def split_path(node: ast.expr) -> tuple[ast.expr, tuple[str | ast.expr, ...]]:
+    steps: list[str | ast.expr] = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        steps.append(node.attr if isinstance(node, ast.Attribute) else node.slice)
+        node = node.value
+    return node, tuple(reversed(steps))
+
+
+def called_name(call: ast.Call) -> str | None:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+
+
+class _Collector(ast.NodeVisitor):
+    def __init__(self, names: frozenset[str]) -> None:
+        self.names = names
+        self.paths: dict[str, Read] = {}
+
+    def collect(self, node: ast.expr, extent: Extent = "all", *callees: str) -> None:
+        root, steps = split_path(node)
+        if not isinstance(root, ast.Name):
+            self.visit(root)
+        elif root.id in self.names:
+            manner = callees if extent in ("all", "layout", "length") else (extent, *callees)
+            key = ast.unparse(node) + (f" ({', '.join(manner)})" if manner else "")
+            self.paths[key] = Read(key, root.id, steps, extent, callees)
+        for step in steps:
+            if not isinstance(step, str):
+                self.visit(step)
+
+    def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self.collect(node)
+        else:
+            self.generic_visit(node)
+
+    visit_Attribute = visit_Subscript = visit_Name
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        self.collect(node.target)
+        self.visit(node.value)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        name, arguments = called_name(node), list(node.args)
+        if name in ("get", "getenv") and isinstance(node.func, ast.Attribute) and _starts_with_constant(arguments):
+            mapping = node.func.value if name == "get" else ast.Attribute(node.func.value, "environ", ast.Load())
+            self.collect(ast.Subscript(mapping, arguments.pop(0), ast.Load()))
+        else:
+            self.visit(node.func)
+            if arguments and name == "len":
+                self.collect(arguments.pop(0), "length", ast.unparse(node.func))
+            elif arguments and name in _LAYOUT_FUNCTIONS:
+                self.collect(arguments.pop(0), "layout", ast.unparse(node.func))
+        for child in (*arguments, *node.keywords):
+            self.visit(child)
+
+    def visit_ListComp(self, node: Comprehension) -> None:
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.comprehension):
+                self.visit(child)
+                continue
+            source, extent, callees = _read_by_loop(child, node)
+            self.collect(source, extent, *callees)
+            for part in (child.target, *child.ifs):
+                self.visit(part)
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
+
+
+def _read_by_loop(loop: ast.comprehension, whole: Comprehension) -> tuple[ast.expr, Extent, list[str]]:
+    """What a loop such as `for key, a in w.items()` runs over, and how much of that the comprehension reads."""
+    source, method, item = loop.iter, "", loop.target
+    match loop.iter:
+        case ast.Call(ast.Attribute(owner, attribute), [], []):
+            source, method = owner, attribute
+    if method in ("items", "named_parameters") and isinstance(item, ast.Tuple) and len(item.elts) == 2:
+        item = item.elts[1]
+    callees = _layout_callees(item.id, whole) if isinstance(item, ast.Name) else None
+    if method == "keys" or (not method and callees is None):
+        return source, "keys", []
+    if callees is None or (method and method not in _LISTING_METHODS):
+        return loop.iter, "all", []
+    return source, _LISTING_METHODS.get(method, "members"), callees
+
+
+def _layout_callees(name: str, tree: ast.AST) -> list[str] | None:
+    """The functions that ask a variable for its layout. None if it is used in any other way."""
+    callees, uses = [], 0
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(found, ast.Load()) if found == name:
+                uses += 1
+            case ast.Attribute(ast.Name(found), attribute) if found == name and attribute in MEMBER_ATTRIBUTES:
+                uses -= 1
+            case ast.Call(function, [ast.Name(found), *_]) if found == name:
+                if called_name(node) in ("len", *_LAYOUT_FUNCTIONS):
+                    callees.append(ast.unparse(function))
+    return sorted(set(callees)) if uses == len(callees) else None
+
+
+def _starts_with_constant(arguments: list[ast.expr]) -> bool:
+    return bool(arguments) and isinstance(arguments[0], ast.Constant) and isinstance(arguments[0].value, str)
+
+
+def _bound_by(nodes: Iterable[ast.AST]) -> set[str]:
+    names = set()
+    for node in nodes:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(name := getattr(node, "name", None), str):  # def, class, except and match.
+            names.add(name)
+    return names
+
+
+def _imported_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.ImportFrom):
+        return [node.module] if node.module and not node.level else []
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def _may_spell_a_path(node: ast.AST) -> bool:
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, str)
+    if isinstance(node, ast.BinOp):
+        return isinstance(node.op, ast.Add | ast.Div | ast.Mod)
+    return isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Call) and called_name(node) in ("join", "Path"))
+
+
+@_with_room
+def analyse(trees: list[ast.AST], names: frozenset[str]) -> Reads:
+    """Find how `trees` use the global `names`."""
+    collector = _Collector(names)
+    for tree in trees:
+        collector.visit(tree)
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    return Reads(
+        tuple(collector.paths.values()),
+        names,
+        frozenset(_bound_by(nodes)),
+        frozenset(node.attr for node in nodes if isinstance(node, ast.Attribute)),
+        frozenset(name for node in nodes for name in _imported_by(node)),
+        tuple(node for node in nodes if isinstance(node, ast.expr) and _may_spell_a_path(node)),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def of_function(code: CodeType, filename: str) -> Reads:
+    """The bytecode says which names are global; the source, where there is any, says how much is read."""
+    names = loaded_globals(code)
+    bodies = _bodies(code, filename)
+    found = analyse(bodies, names)
+    unseen = names - {read.root for read in found.paths} - found.rebound if bodies else names
+    return found._replace(
+        paths=found.paths + tuple(Read(name, name, (), "all") for name in sorted(unseen)),
+        rebound=found.rebound.union(*(c.co_varnames + c.co_cellvars + c.co_freevars for c in codes_in(code))),
+        attributes=frozenset(name for inner in codes_in(code) for name in inner.co_names),
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+def _bodies(code: CodeType, filename: str) -> list[ast.AST]:
+    bodies: list[ast.AST] = []
+    for node in ast.walk(_parsed("".join(linecache.getlines(filename)))):
+        if isinstance(node, _FUNCTIONS) and getattr(node, "name", "<lambda>") == code.co_name:
+            first_line = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+            if first_line == code.co_firstlineno:
+                bodies += node.body if isinstance(node.body, list) else [node.body]
+    return bodies
+
+
+@_with_room
+def read_before_assignment(body: list[ast.stmt]) -> set[str]:
+    """The names that a cell body may take from outside. A loop is taken to run at least once."""
+    early: set[str] = set()
+    in_functions: set[str] = set()
+
+    def visit(node: ast.AST, assigned: set[str]) -> None:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+            early.update({node.id} - assigned)
+        elif isinstance(node, _FUNCTIONS):  # Runs later, when the body's own names exist.
+            in_functions.update(n.id for n in ast.walk(node) if isinstance(n, ast.Name))
+            assigned |= _bound_by([node])
+        elif isinstance(node, ast.If):
+            visit(node.test, assigned)
+            assigned |= run(node.body, set(assigned)) & run(node.orelse, set(assigned))
+        elif isinstance(node, Comprehension):
+            run([*node.generators, *ast.iter_child_nodes(node)], set(assigned))
+        else:
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                early.update({node.target.id} - assigned)
+            # The value of an assignment, and what a loop runs over, come before their targets.
+            first = getattr(node, "iter", None) or getattr(node, "value", None)
+            run([first] if isinstance(first, ast.AST) else [], assigned)
+            assigned |= _bound_by([node])
+            run([child for child in ast.iter_child_nodes(node) if child is not first], assigned)
+
+    def run(nodes: Iterable[ast.AST], assigned: set[str]) -> set[str]:
+        for node in nodes:
+            visit(node, assigned)
+        return assigned
+
+    assigned_by_the_end = run(body, set())
+    return early | (in_functions - assigned_by_the_end)

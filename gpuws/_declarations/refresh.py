@@ -1,0 +1,165 @@
+"""Rebuilding the entries that are out of date, each from its recorded declaration."""
+
+import builtins
+import contextlib
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .._entries.contents import Contents
+from .._entries.entry import Entry, Namespace, OutOfDate
+from .._entries.store import Store
+from .._errors import Error
+from .._memory.selection import LazyBackend
+from .._units import as_word, format_list
+from . import out_of_date, recipe, reuse
+from .declarer import Declarer
+from .inputs import file_stamps, signature
+from .inputs.declared_inputs import Survey
+from .object_rules import prepare_survey
+from .recipe import Recipe
+from .results import Outcome
+
+
+class Step(NamedTuple):
+    entry: Entry
+    status: str
+
+
+class Refresher:
+    def __init__(
+        self,
+        store: Store,
+        backend: LazyBackend,
+        declarer: Declarer,
+        contents: Contents,
+        attach_again: Callable[[Entry, Namespace | None], Outcome],
+    ) -> None:
+        self._attach_again = attach_again
+        self._store = store
+        self._backend = backend
+        self._declarer = declarer
+        self._contents = contents
+        self._objects = declarer.objects
+
+    def refresh(self, names: Iterable[str], fresh: bool, namespace: Namespace | None) -> Iterator[Step]:
+        """With names, also the out-of-date entries that those were declared from."""
+        store = self._store
+        store.refresh()
+        named = store.require(names)
+        entries = self._in_order(named or [entry for entry in store.current() if not entry.has_lost_name()])
+        for entry in entries if namespace is not None else ():
+            self._look_for_edits(entry, namespace or {})
+        done: set[str] = set()
+        for entry in entries:
+            if entry.name in done or not entry.is_current:  # It was declared together with an earlier one.
+                continue
+            if entry.out_of_date is None:
+                yield from [Step(entry, "up to date")] if entry in named else ()
+            elif entry.attached:
+                yield self._attached_again(entry, namespace)
+            elif obstacle := self._obstacle(entry, fresh, namespace):
+                yield Step(entry, f"passed over, as {obstacle}")
+            else:
+                assert namespace is not None
+                for step in self._run(entry, fresh, namespace):
+                    done.add(step.entry.name)
+                    yield step
+
+    def _attached_again(self, entry: Entry, namespace: Namespace | None) -> Step:
+        if not entry.is_bound():
+            return Step(entry, "passed over, as only gpuws.attach can give its holder the new one")
+        try:
+            outcome = self._attach_again(entry, namespace)
+        except Error as error:
+            return Step(entry, f"passed over: {str(error).rstrip('.')}")
+        return Step(outcome.entry, outcome.status)
+
+    def _in_order(self, entries: list[Entry]) -> list[Entry]:
+        """These and all that they were declared from, sources first, and otherwise as they were made."""
+        ordered: dict[Entry, None] = {}
+        visited: set[Entry] = set()
+        stack = entries[::-1]
+        while stack:
+            if (entry := stack[-1]) in visited:
+                ordered[stack.pop()] = None
+            else:
+                visited.add(entry)
+                stack += [source for source in self._sources(entry)[::-1] if source not in visited]
+        return list(ordered)
+
+    def _sources(self, entry: Entry) -> list[Entry]:
+        """By name, because that is what a new evaluation will read."""
+        named = (self._store.entry(name) for name, _ in entry.origin.reads)
+        return [source for source in named if source is not None and not source.has_lost_name()]
+
+    def _defaults(self) -> dict[str, Any]:
+        return {"xp": self._backend().xp, "gpuws": sys.modules[__name__.partition(".")[0]]}
+
+    def _look_for_edits(self, entry: Entry, namespace: Namespace) -> None:
+        """Code may have been edited since the declaration last ran.
+
+        Changed data is not looked for: a notebook often gives `n` another value further down, for another purpose.
+        """
+        has_own_reason = entry.out_of_date is not None and not entry.out_of_date.is_inherited
+        if has_own_reason or entry.origin.once:
+            return
+        if (source := _recipe_of(entry)) is None or (old := entry.origin.signature) is None:
+            return
+        with contextlib.closing(Survey(self._backend(), namespace)) as survey:
+            prepare_survey(survey, [entry.object.lineage] if entry.object else [], old.called or ())
+            source.survey(survey, namespace, self._defaults())
+            edited = signature.edited(old, survey.readings)
+            edited += [link.label] if (link := self._objects.broken_link(entry, survey)) else []
+        with self._store.transaction():
+            if edited and entry.is_current:
+                out_of_date.mark(self._store, entry, OutOfDate(reuse.changes(edited)))
+
+    def _obstacle(self, entry: Entry, fresh: bool, namespace: Namespace | None) -> str | None:
+        if namespace is None or (source := _recipe_of(entry)) is None:
+            return "only its declaration in the notebook can rebuild it"
+        if source.reads.globals.intersection(source.names):
+            return "it reads itself: run the cells that led to it again"
+        scope = ChainMap(namespace, self._defaults(), vars(builtins))
+        declared = {other.name for other in self._sources(entry) if other.is_held}
+        if missing := sorted(source.reads.globals - scope.keys() - declared):
+            return f"it needs {format_list(missing)}, which the notebook has not defined yet"
+        for name in source.names:
+            other = self._store.entry(name)
+            if other is not None and other.origin.source != entry.origin.source:
+                return f"{name}, which it would also bind, now has another declaration"
+            if not fresh and (loss := self._loss(name, other, namespace)):
+                return f"{loss}: %gpu refresh --fresh {as_word(entry.name)} discards that"
+        return None
+
+    def _loss(self, name: str, entry: Entry | None, namespace: Namespace) -> str | None:
+        """What running the declaration would destroy."""
+        if name != recipe.DISCARDED and name in namespace and not (entry and entry.is_value(namespace[name])):
+            return f"the variable {name} now holds something else"
+        is_guarded = entry is not None and (entry.kept or (entry.is_waiting and entry.rescued))
+        if entry is not None and is_guarded and self._contents.is_modified(entry):
+            return f"{name} is {'kept' if entry.kept else 'rescued'} and has been modified"
+        return None
+
+    def _run(self, entry: Entry, fresh: bool, namespace: Namespace) -> list[Step]:
+        source, old = _recipe_of(entry), entry.origin.signature
+        assert source is not None and old is not None
+        for other in self._sources(entry):
+            if other.name not in namespace and other.is_held:  # As after a restart.
+                self._contents.put_together(other)
+                self._store.take(other, namespace)
+        watch = tuple(file_stamps.paths_of(old.watched or {}))
+        declaration = source.declaration(namespace, self._defaults())._replace(
+            watch=watch,
+            fresh=fresh,
+            is_refresh=True,
+            as_object=bool(entry.object and entry.object.lineage.was_asked_for),
+            on_cluster=entry.spread is not None,
+        )
+        return [Step(outcome.entry, outcome.status) for outcome in self._declarer.declare(declaration)]
+
+
+def _recipe_of(entry: Entry) -> Recipe | None:
+    origin = entry.origin
+    return recipe.from_source(origin.source, origin.signature.text) if origin.source and origin.signature else None

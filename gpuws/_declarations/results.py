@@ -1,0 +1,128 @@
+"""Giving a declaration's results their memory, as arrays or as objects, and making entries of them."""
+
+import time
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
+
+from .._entries.entry import Entry, Origin, OutOfDate
+from .._entries.held_object import HeldObject, Lineage
+from .._entries.intake import Housed, Intake
+from .._entries.recorder import Recorder, footprint_of, left_out_notice, recording_of
+from .._entries.store import Placed, Store
+from .._entries.surroundings import Surroundings
+from .._memory.selection import LazyBackend
+from .._values import collector, conversion
+from .._values.adapters import modules
+from . import out_of_date
+from .declaration import Declaration
+from .placement import Placement
+
+
+class Outcome(NamedTuple):
+    entry: Entry
+    value: object
+    status: str
+    warnings: tuple[str, ...] = ()  # They are said even where the status is not.
+
+
+class NewObject(NamedTuple):
+    value: object
+    housed: Housed
+    lineage: Lineage
+
+
+class Result(NamedTuple):
+    """One name's value, in the workspace's memory but not yet an entry."""
+
+    name: str
+    content: list[Placed] | NewObject
+    warnings: tuple[str, ...] = ()
+
+
+def with_notes(status: str, notes: list[str]) -> str:
+    return " ".join([status, *(f"({note})" for note in notes)])
+
+
+def models_first(names: Iterable[str], value_of: Callable[[str], object]) -> list[str]:
+    """Shared memory counts for the entry that came first, which should be the model and not its optimizer."""
+    return sorted(names, key=lambda name: not modules.is_module(value_of(name)))
+
+
+class Results:
+    def __init__(
+        self, store: Store, backend: LazyBackend, surroundings: Surroundings, intake: Intake, recorder: Recorder
+    ) -> None:
+        self._store = store
+        self._backend = backend
+        self._surroundings = surroundings
+        self._intake = intake
+        self._recorder = recorder
+
+    def place(
+        self, placement: Placement, declaration: Declaration, names: list[str], values: list[object]
+    ) -> list[Result]:
+        """Empties `values`: memory can be taken over or moved only if nothing else refers to it."""
+        sources, boxes = {}, {}
+        for name in names:
+            box = [values.pop(0)]
+            if not declaration.as_object:
+                conversion.refuse_slip(name, box[0])
+            if not declaration.as_object and conversion.becomes_arrays(box[0]):
+                sources[name] = conversion.sources_of(name, box.pop(), self._backend().xp)
+            else:
+                boxes[name] = box
+        results = {name: Result(name, placed) for name, placed in placement.place(sources).items()}
+        for name in models_first(boxes, lambda name: boxes[name][0]):
+            results[name] = self._place_object(placement, declaration, name, boxes[name])
+        return [results[name] for name in names]
+
+    def _place_object(self, placement: Placement, declaration: Declaration, name: str, box: list[object]) -> Result:
+        is_new = bool(declaration.text)
+        housed = self._intake.take_in(name, box, placement.claim if is_new else None)
+        return _object_result(name, box[0], housed, declaration.as_object)
+
+    @collector.paused()
+    def place_as_it_is(self, name: str, value: object) -> Result:
+        """What cannot move in place is copied. Building the value anew would part it from others that hold it."""
+        parts = self._intake.take_apart(name, value)
+        self._backend().drain(sorted({buffer.device for buffer in parts.buffers if buffer.device is not None}))
+        self._intake.move_in(name, parts, is_new=False)
+        return _object_result(name, value, self._intake.house(name, parts, (), {}), was_asked_for=False)
+
+    def commit(
+        self,
+        declaration: Declaration,
+        results: list[Result],
+        origin: Origin,
+        modified: Container[str],
+        state: OutOfDate | None,
+        status: str,
+    ) -> list[Outcome]:
+        """`modified` are the names whose contents no declaration would give."""
+        store, outcomes = self._store, []
+        origin = origin._replace(cell=self._surroundings.frontend.cell)
+        held = {name: _held_object(new) for name, new, _ in results if isinstance(new, NewObject)}
+        with store.transaction():
+            for name, content, warnings in results:
+                out_of_date.note_replacement(store, store.entry(name))
+                if isinstance(content, NewObject):
+                    members = content.housed.members
+                    entry = store.add_object(name, content.value, held[name], members, origin, declaration.keep)
+                else:
+                    arrays = [each._replace(checksum=None) for each in content] if name in modified else content
+                    entry = store.add(name, arrays, origin, declaration.keep)
+                if state is not None:
+                    store.set_out_of_date(entry, state)
+                outcomes.append(Outcome(entry, store.take(entry, declaration.namespace), status, warnings))
+            self._recorder.note_taken([outcome.entry for outcome in outcomes], declaration.namespace)
+            store.keeper.sync()
+        return outcomes
+
+
+def _object_result(name: str, value: object, housed: Housed, was_asked_for: bool) -> Result:
+    new, left_out = NewObject(value, housed, Lineage(time.time(), was_asked_for=was_asked_for)), housed.parts.left_out
+    return Result(name, new, (left_out_notice(left_out),) if left_out else ())
+
+
+def _held_object(new: NewObject) -> HeldObject:
+    return HeldObject(recording_of(new.value, new.housed), new.lineage, footprint=footprint_of(new.housed))

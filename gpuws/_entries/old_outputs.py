@@ -1,0 +1,91 @@
+"""Letting go of the ordinary arrays that only old outputs and the last traceback hold."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from .._memory import foreign
+from .._memory.backend import Array
+from .._memory.foreign import Allocation
+from .._process import identity
+from .._units import MiB, format_list, plural, with_article
+from .._values.holders.holder import find_holders, near_modules, new_search
+from .._values.holders.reference_search import Chain
+from .._workspace.reports.accounting import Accountant
+from .frontend import TRACEBACK
+from .surroundings import Surroundings
+
+Chains = list[Chain[Allocation]]
+
+_SMALLEST_OUTPUT = MiB  # One is released only if its arrays come to this much.
+
+
+def _is_in_model(chain: Chain[Any]) -> bool:
+    return any(step.model_part for step in chain.steps)
+
+
+class OldOutputs:
+    """Each method says what it has released, if anything."""
+
+    def __init__(self, surroundings: Surroundings, accountant: Accountant) -> None:
+        self._surroundings = surroundings
+        self._accountant = accountant
+
+    def release_large(self, devices: Collection[int]) -> str | None:
+        return self._release(self._on(devices), _large)
+
+    def release_traceback(self, devices: Collection[int]) -> str | None:
+        return self._release(self._on(devices), lambda chains: _large([c for c in chains if c.root.label == TRACEBACK]))
+
+    def release_models(self) -> str | None:
+        """Of any size and on any device, as `why` names `trim` for them all."""
+        return self._release(foreign.allocation_of, lambda chains: list(filter(_is_in_model, chains)))
+
+    def _on(self, devices: Collection[int]) -> Callable[[Array], Allocation | None]:
+        ordinary = self._accountant.ordinary_arrays()
+
+        def allocation_of(array: Array) -> Allocation | None:
+            sighting = ordinary.match(array)
+            return sighting.allocation if sighting and sighting.device in devices else None
+
+        return allocation_of
+
+    def _release(
+        self, allocation_of: Callable[[Array], Allocation | None], choose: Callable[[Chains], Chains]
+    ) -> str | None:
+        surroundings = self._surroundings
+        chains = choose(new_search(surroundings, allocation_of).run(surroundings.hidden_roots()))
+        if not (candidates := {chain.found for chain in chains}):
+            return None
+
+        def candidate_of(array: Array) -> Allocation | None:
+            return allocation if (allocation := allocation_of(array)) in candidates else None
+
+        in_use = find_holders(surroundings, candidate_of, modules=near_modules(surroundings)).holders
+        unused = candidates - {allocation for allocation, _ in in_use}
+        chains = choose([chain for chain in chains if chain.found in unused])
+        wanted = {chain.found for chain in chains}
+        if not wanted or not surroundings.frontend.release_hidden(lambda array: allocation_of(array) in wanted):
+            return None
+        return f"let go of {_in_words(chains)} that only old outputs or tracebacks held"
+
+
+def _in_words(chains: Chains) -> str:
+    models: dict[int, str] = {}
+    for chain in filter(_is_in_model, chains):
+        step = next(step for step in chain.steps if step.model_part)
+        models[step.source] = with_article(step.source_name)
+    loose = {chain.found for chain in chains} - {chain.found for chain in chains if _is_in_model(chain)}
+    return format_list([*models.values(), *([plural(len(loose), "array")] if loose else [])], 3)
+
+
+def _large(chains: Chains) -> Chains:
+    """Sizes are summed for each output, as a model may be large though all its tensors are small."""
+    by_output: dict[int, Chains] = {}
+    for chain in chains:
+        by_output.setdefault(identity(chain.root.value), []).append(chain)
+    return [chain for group in by_output.values() if _is_large(group) for chain in group]
+
+
+def _is_large(chains: Chains) -> bool:
+    nbytes = sum(allocation.nbytes for allocation in {chain.found for chain in chains})
+    return nbytes >= _SMALLEST_OUTPUT or any(foreign.has_graph(chain.array) for chain in chains)

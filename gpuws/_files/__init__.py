@@ -1,1 +1,0 @@
-"""File formats: .npy, .npz and .safetensors."""

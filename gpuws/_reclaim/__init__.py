@@ -1,1 +1,0 @@
-"""Making room on the device: the reclaim ladder and parking."""

@@ -1,1 +1,0 @@
-"""Attaching the entries of other workspaces, read-only and with no copy."""

@@ -1,1 +1,0 @@
-"""Copies between host and device: pinned memory and the staging ring."""

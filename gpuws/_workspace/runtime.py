@@ -1,0 +1,218 @@
+"""The parts of a process's workspace, wired together, and the order in which they stop."""
+
+import atexit
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .._data.pinned import PinnedMemory
+from .._data.transfers import Transfers
+from .._declarations.declarer import Declarer
+from .._declarations.keeping import Keeping
+from .._declarations.placement import Placer
+from .._declarations.refresh import Refresher
+from .._declarations.results import Results
+from .._declarations.turns import Turns
+from .._entries.contents import Contents
+from .._entries.housekeeping import Housekeeper
+from .._entries.intake import Intake
+from .._entries.ladder import Ladder
+from .._entries.parking import Parking
+from .._entries.recorder import Recorder
+from .._entries.settings import WorkspaceSettings
+from .._entries.store import Store
+from .._entries.surroundings import Surroundings
+from .._memory.adopted import AdoptedMemory
+from .._memory.cupy_allocator import AllocatorHook
+from .._memory.idle import IdleWork
+from .._memory.selection import LazyBackend, open_backend
+from .._process import once
+from .._saved.capture import Capturer
+from .._saved.checkpoints import Checkpoints
+from .._saved.dumps import Dumps, Restored, passed_over_notice
+from .._saved.put_back import PutBack
+from .._values import generators
+from .reports.accounting import Accountant
+from .reports.overview import Overview
+from .reports.why import Why
+
+if TYPE_CHECKING:
+    from .._saved.attacher import Attacher
+
+_EXIT_SECONDS = 2.0
+_LAST_RECORDING_SECONDS = 0.5  # For the device to become idle. Jupyter soon kills a kernel that is slow to exit.
+
+
+class Runtime:
+    """Only the public functions and the front ends see this. Every part below is handed just what it uses."""
+
+    def __init__(self, settings: WorkspaceSettings) -> None:
+        self.settings = settings
+        self.has_joined_kernel = False
+        self.surroundings = surroundings = Surroundings()
+        self.backend = backend = LazyBackend(lambda: open_backend(settings.backend, settings.shareable), self._started)
+        self.housekeeper = Housekeeper(backend, surroundings.say_once)
+        self.store = store = Store(settings, backend, surroundings, self.housekeeper)
+        self.idle = IdleWork(backend)
+        self.transfers = Transfers(backend, PinnedMemory(backend, lambda: settings.pinned_limit, self.idle))
+        self.adopted: AdoptedMemory = {}
+        self.allocator = AllocatorHook(lambda attempt, nbytes: self.ladder.make_room_for_cupy(attempt, nbytes))
+        self.accountant = Accountant(store, backend, surroundings, self.adopted, self.allocator)
+        self.overview = Overview(settings, store, backend, surroundings, self.accountant, self.transfers.pinned)
+        self.why = Why(settings, store, surroundings)
+        self.parking = Parking(settings, store, backend, surroundings, self.transfers, self.housekeeper)
+        self.ladder: Ladder = Ladder(
+            settings, store, backend, surroundings, self.accountant, self.overview, self.parking, self._give_back
+        )
+        self.placer = Placer(store.blocks, backend, self.transfers, self.ladder)
+        self.intake = Intake(store, backend, self.ladder)
+        self.contents = contents = Contents(store, backend)
+        self.recorder = recorder = Recorder(store, backend, surroundings, self.transfers, self.intake)
+        results, turns = Results(store, backend, surroundings, self.intake, recorder), Turns()
+        capturer = Capturer(store, backend, self.transfers, self.intake, recorder)
+        put_back = PutBack(store, backend, surroundings, capturer, self.intake, contents, recorder)
+        self.checkpoints = Checkpoints(settings, store, backend, surroundings, capturer, put_back)
+        self.declarer = Declarer(
+            store,
+            backend,
+            self.placer,
+            self.parking,
+            results,
+            contents,
+            recorder,
+            self.intake,
+            self.checkpoints,
+            turns,
+            self.watch_cupy,
+            surroundings.require_cluster,
+        )
+        self.keeping = Keeping(store, backend, surroundings, self.placer, results, self.intake, turns)
+        self._attacher: Attacher | None = None
+        self.refresher = Refresher(
+            store, backend, self.declarer, contents, lambda *what: self.attacher().attach_again(*what)
+        )
+        self.dumps = Dumps(
+            store, backend, surroundings, self.transfers, self.intake, contents, capturer, put_back, self.checkpoints
+        )
+        self.housekeeper.routine += [
+            lambda: surroundings.native.tend(),
+            self._run_idle_work_between_cells,
+            lambda: surroundings.frontend.tick(),
+            store.keeper.tick,
+            store.tidy,
+            lambda: self.follow_owners(may_wait=False),
+            self._tend_cluster,
+        ]
+        surroundings.own_parts += [self, store, self.housekeeper]
+        atexit.register(self._exit)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=store.keeper.before_fork,
+                after_in_parent=store.keeper.after_fork_in_parent,
+                after_in_child=self._after_fork_in_child,
+            )
+
+    def _started(self) -> None:
+        # Exit handlers run in reverse order, and CuPy's would wait for running kernels and repeat a fatal error.
+        atexit.unregister(self._exit)
+        atexit.register(self._exit)
+        generators.follow_cupy()
+        if reason := self.backend.fallback_reason:
+            self.surroundings.say_once(f"using host memory and NumPy, as {reason}.")
+
+    def attacher(self) -> "Attacher":
+        if self._attacher is None:
+            from .._saved.attacher import Attacher  # Most processes attach nothing, and loading should stay quick.
+
+            parts = (self.settings, self.store, self.backend, self.surroundings)
+            self._attacher = once("attacher", lambda: Attacher(*parts))
+        return self._attacher
+
+    def follow_owners(self, may_wait: bool = True) -> None:
+        """Learn what has become of the entries that are attached here."""
+        if self._attacher is not None:
+            self._attacher.follow(may_wait)
+
+    def watch_cupy(self) -> None:
+        """Have CuPy's failed allocations make room, or stop that, as the settings say."""
+        self.allocator.set_enabled(self.settings.reclaim and self.settings.backend != "host")
+        self._follow_captures()
+
+    def _follow_captures(self) -> None:
+        if self.backend.started is not None:
+            self.backend.started.follow_captures()
+
+    def catch_up(self) -> None:
+        """Notice all that the user has dropped, and give it back."""
+        self.store.refresh()
+        self.store.keeper.hear_of_loans()
+        self.surroundings.frontend.sweep()
+        self.settle()
+        if self.surroundings.cluster is not None:
+            self.surroundings.cluster.catch_up()
+
+    def settle(self) -> None:
+        """Give back what can be given back now. Does not wait for device work."""
+        self._follow_captures()
+        self.surroundings.native.tend()
+        self.idle.run()
+        self.placer.close_abandoned()
+        self.store.settle()
+        self.follow_owners()
+        self._tend_cluster(is_users_thread=True)
+
+    def _tend_cluster(self, is_users_thread: bool = False) -> None:
+        surroundings = self.surroundings
+        # After a restart, arrays may be waiting on a cluster that the user has only just connected to.
+        may_start = is_users_thread and surroundings.cluster is None and "distributed" in sys.modules
+        if may_start and any(entry.spread for entry in self.store.objects.all()):
+            surroundings.require_cluster()
+        if surroundings.cluster is not None:
+            surroundings.cluster.tend(is_users_thread)
+
+    def _give_back(self) -> None:
+        self.placer.retire_spares()
+        self.housekeeper.finish_queued()
+        self.settle()
+
+    def trim(self) -> int:
+        self.transfers.pinned.make_room()
+        return self.ladder.trim()
+
+    def restore_dump(self, directory: str, names: Sequence[str], trust: bool) -> Restored:
+        restored = self.dumps.restore(directory, names, trust)
+        self.catch_up()
+        if restored.passed_over:
+            self.surroundings.say(passed_over_notice(restored.passed_over))
+        return restored
+
+    def _run_idle_work_between_cells(self) -> None:
+        if not self.surroundings.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.
+            self.idle.run()
+
+    def leave(self, is_last_chance: bool = False) -> None:
+        """The process is ending on purpose."""
+        try:
+            if self.surroundings.cluster is not None:
+                self.surroundings.cluster.leave()
+            if is_last_chance or not self.surroundings.frontend.is_busy:
+                self.recorder.catch_up(wait=_LAST_RECORDING_SECONDS)
+        finally:
+            self.store.keeper.say_goodbye()
+        self.surroundings.native.stop()
+        self.transfers.close()
+        if is_last_chance or not self.surroundings.frontend.is_busy:
+            self.surroundings.native.leave()
+
+    def _exit(self) -> None:
+        self.leave(is_last_chance=True)
+        self.store.keeper.stop_releasing()
+        self.housekeeper.stop(_EXIT_SECONDS)
+
+    def _after_fork_in_child(self) -> None:
+        self.housekeeper.forget_thread()
+        if self._attacher is not None:
+            self._attacher.leave_to_parent()
+        self.adopted.clear()  # The parent frees it.
+        self.store.keeper.after_fork_in_child()
