@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-sys.path[1:1] = [str(HERE.parent), str(HERE.parents[1])]
+sys.path[1:1] = [str(HERE.parent / "helpers"), str(HERE.parents[1])]
 
 from harness import Lab  # noqa: E402
 

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 import gpuws
 
 MANIFEST = "gpuws-dump.json"
-RECORDED = ROOT / "tests/dump_v1"
+RECORDED = ROOT / "tests/samples/dump_v1"
 BOX = "class Box:\n    def __init__(self, array): self.array, self.label = array, 'made'"
 SMALL = "%gpu --keep x = xp.arange(70_000.0)\n%gpu --keep box = Box(xp.ones(1000))"
 STATE = "sorted(ws), settled().device_bytes"

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 
 def trials(lab, *options):
-    process = lab.spawn(ROOT / "tests/notebook_trials.py", *options)
+    process = lab.spawn(ROOT / "tests/helpers/notebook_trials.py", *options)
     stdout, stderr = process.communicate()
     assert process.returncode == 0, stderr
     return json.loads(stdout), stderr

@@ -1,8 +1,8 @@
 """Run generated notebooks with gpuws and as plain Python, and compare them after every cell.
 
-    python tests/notebook_trials.py --count 10000          on all cores
-    python tests/notebook_trials.py --first 17 --show      one notebook's session
-    python tests/notebook_trials.py --faults               how soon each fault of notebook_faults.py is caught
+    python tests/helpers/notebook_trials.py --count 10000          on all cores
+    python tests/helpers/notebook_trials.py --first 17 --show      one notebook's session
+    python tests/helpers/notebook_trials.py --faults               how soon each fault of notebook_faults.py is caught
 
 Each kernel is a process forked from one that has imported everything, and it talks to a real keeper. So a restart
 is a real one, and takes milliseconds. The backend is the host's, because a CUDA context takes a second to make.
@@ -22,7 +22,7 @@ import traceback
 from pathlib import Path
 
 os.environ.update(GPUWS_BACKEND="host", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import internals
 import numpy as np

@@ -1,4 +1,4 @@
-"""Takes docs/panel.png in a real JupyterLab: python tests/panel_screenshot.py [FOLDER]
+"""Takes docs/panel.png in a real JupyterLab: python tests/helpers/panel_screenshot.py [FOLDER]
 
 With a folder, it also writes there the inline and the docked panel, in both themes and at three widths. Those pictures
 add a reader and arrays on a cluster, so they need Dask.

@@ -28,7 +28,8 @@ import gpuws
 from gpuws._keeper import rendezvous
 from gpuws._memory import selection
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
+HELPERS = ROOT / "tests/helpers"
 MiB = 1 << 20
 BIG = 128 * MiB  # Stands well clear of the noise in the machine-wide count.
 DEADLINE = 120
@@ -341,7 +342,7 @@ class Lab:
             "GPUWS_PARK_DIR": str(self.directory / "parked"),
             "GPUWS_DUMP_DIR": str(self.directory / "dumps"),
             "IPYTHONDIR": str(self.directory / "ipython"),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(HELPERS), os.environ.get("PYTHONPATH")])),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         self._kernels = []

@@ -69,7 +69,7 @@ def check_that_the_readmes_model_survives_a_crash(lab, python, package):
     # The tests' own frameworks are found after all that was installed here, which saves installing gigabytes.
     (package.parent / "frameworks.pth").write_text(sysconfig.get_path("purelib"))
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    k = lab.kernel(load=False, python=python, PYTHONPATH=ROOT / "tests", HF_HUB_OFFLINE=1, GPUWS_BACKEND="auto")
+    k = lab.kernel(load=False, python=python, PYTHONPATH=ROOT / "tests/helpers", HF_HUB_OFFLINE=1, GPUWS_BACKEND="auto")
     first = k.attempt(example)  # Transformers writes to stderr.
     assert first.text.count("created") == 2, first
     k.run("model.lm_head.weight.data[0, 0] = 7")
@@ -81,7 +81,7 @@ def check_that_the_readmes_model_survives_a_crash(lab, python, package):
 
 def test_it_installs_beside_colabs_pins_and_runs_the_tour_and_a_restart(lab, sources, tmp_path):
     venv.create(tmp_path / "env")
-    python, pins = tmp_path / "env/bin/python", ROOT / "tests/colab_pins.txt"
+    python, pins = tmp_path / "env/bin/python", ROOT / "tests/samples/colab_pins.txt"
 
     def pip(*arguments):
         finished = lab.python("-m", "pip", "--python", python, *arguments, PYTHONPATH="")
@@ -95,7 +95,7 @@ def test_it_installs_beside_colabs_pins_and_runs_the_tour_and_a_restart(lab, sou
     assert before <= after and "ipython==7.34.0" in after
     assert {line.split()[0].partition("==")[0] for line in after - before} == {"gpuws", "pyelftools"}
 
-    k = lab.kernel(load=False, python=python, PYTHONPATH=ROOT / "tests", GPUWS_BACKEND="host")
+    k = lab.kernel(load=False, python=python, PYTHONPATH=ROOT / "tests/helpers", GPUWS_BACKEND="host")
     cells = [
         cell for cell in nbformat.read(ROOT / "notebooks/tour.ipynb", as_version=4).cells if cell.cell_type == "code"
     ]

@@ -23,7 +23,9 @@ def build(path, version):
     compiler = COMPILERS[BACKEND]
     if not shutil.which(compiler[0]):
         lacking(compiler[0])
-    subprocess.check_call([*compiler, "-shared", f"-DVERSION={version}", ROOT / "tests/sample_library.cu", "-o", path])
+    subprocess.check_call(
+        [*compiler, "-shared", f"-DVERSION={version}", ROOT / "tests/samples/sample_library.cu", "-o", path]
+    )
     return path
 
 

@@ -14,7 +14,7 @@ from gpuws._keeper import protocol, rendezvous
 from gpuws._keeper.holdings import Holdings
 from gpuws._memory.host import new_memfd
 
-RECORDING = json.loads((ROOT / "tests/keeper_v1.json").read_text())
+RECORDING = json.loads((ROOT / "tests/samples/keeper_v1.json").read_text())
 HELLO = {"op": "hello", "versions": [1]}
 
 
