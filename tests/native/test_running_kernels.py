@@ -251,10 +251,10 @@ def test_the_workspace_works_beside_a_running_kernel(k):
     k.run("launch.cancel(); second.cancel()")
 
 
-WAITING_AT_EXIT = """
+WAITING_AT_EXIT = f"""
 import gpuws, numpy as np
 from cells import kernels
-found, link, large = kernels(SOURCE), gpuws.channel(8, "i8"), gpuws.channel(99_999, "u1")
+found, link, large = kernels({SOURCE!r}), gpuws.channel(8, "i8"), gpuws.channel(99_999, "u1")
 turns, buffer = gpuws.to_device(np.zeros(1, "i4")), gpuws.to_device(np.zeros(99_999, "u1"))
 turns += 1  # At exit CuPy unloads this kernel, which waits for any other.
 found.count_blocks(3, grid=3, block=32).wait(20)
@@ -269,7 +269,7 @@ link.send([3] * 8); print(link.receive(20)[0])
 @pytest.mark.gpu
 def test_a_kernel_that_waits_on_a_channel_is_released_at_exit(lab):
     report = "import atexit; atexit.register(lambda: print(launch))\n"  # Registered first, so it runs last.
-    assert lab.script(f"{report}SOURCE = {SOURCE!r}{WAITING_AT_EXIT}") == "3\n<Launch of echo: cancelled>"
+    assert lab.script(report + WAITING_AT_EXIT) == "3\n<Launch of echo: cancelled>"
 
 
 @pytest.mark.gpu
