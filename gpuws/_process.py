@@ -141,6 +141,21 @@ def collection_paused() -> Iterator[None]:
 
 
 @contextmanager
+def gc_disabled() -> Iterator[None]:
+    """A traversal makes many short-lived objects, which would set off collections that take longer than it does.
+
+    Unlike `collection_paused`, this may be interrupted, as a long traversal must be.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def importing() -> Iterator[None]:
     """Modules make no garbage, but enough objects to set off collections, which are slow in a kernel."""
     with collection_paused():

@@ -13,7 +13,7 @@ from dask.task_spec import Task, TaskRef
 from .._declarations import file_reads
 from .._errors import Error
 from .._memory import dtypes
-from .._values.texts import texts_in
+from .._values.digest import texts_in
 from . import recipes
 from .recipes import Recipe
 from .tasks import hold_chunk

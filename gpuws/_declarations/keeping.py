@@ -16,9 +16,9 @@ from .._memory.selection import LazyBackend
 from .._process import identity
 from .._units import as_word
 from .._values import conversion
+from .._values.members import private_arrays
 from .._values.reducer import SCALARS
 from .._values.skeleton import Unstorable
-from .._values.sole_use import private_arrays
 from .declaration import Declaration, require_same_module
 from .placement import Placer
 from .results import Outcome, Result, Results, models_first

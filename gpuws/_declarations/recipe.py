@@ -15,7 +15,7 @@ import xxhash
 from .._entries.entry import Source
 from .._errors import Error
 from .._values import conversion
-from .._values.scope import Scope
+from .._values.code import Scope
 from .declaration import Declaration
 from .inputs import syntax
 from .inputs.declared_inputs import Survey

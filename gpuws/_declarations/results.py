@@ -11,7 +11,8 @@ from .._entries.recorder import Recorder, footprint_of, left_out_notice, recordi
 from .._entries.store import Placed, Store
 from .._entries.surroundings import Surroundings
 from .._memory.selection import LazyBackend
-from .._values import collector, conversion
+from .._process import gc_disabled
+from .._values import conversion
 from .._values.adapters import modules
 from . import out_of_date
 from .declaration import Declaration
@@ -81,7 +82,7 @@ class Results:
         housed = self._intake.take_in(name, box, placement.claim if is_new else None)
         return _object_result(name, box[0], housed, declaration.as_object)
 
-    @collector.paused()
+    @gc_disabled()
     def place_as_it_is(self, name: str, value: object) -> Result:
         """What cannot move in place is copied. Building the value anew would part it from others that hold it."""
         parts = self._intake.take_apart(name, value)

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias
 from .._declarations.inputs.signature import Signature
 from .._memory.heap import Span
 from .._process import identity
-from .._values.containers import Containers, times_held
 from .._values.holders.holder import Ranges
 from .._values.members import Role
+from .._values.object_ids import Containers, times_held
 from .cluster import Spread
 
 CopyKey: TypeAlias = tuple[int, int, int]  # The address, size and checksum of a buffer when it was copied.

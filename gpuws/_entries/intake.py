@@ -14,8 +14,8 @@ from .._memory import pools
 from .._memory.backend import RAM_CARD, Array, Owner, bytes_layout
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
+from .._process import gc_disabled
 from .._units import GiB, MiB, format_size
-from .._values import collector
 from .._values.buffers import Buffer
 from .._values.holders.holder import Ranges
 from .._values.skeleton import Parts, Unstorable, put_together, take_apart
@@ -102,7 +102,7 @@ class Intake:
     def _outside(self, parts: Parts) -> list[Buffer]:
         return [buffer for buffer, home in zip(parts.buffers, self._homes(parts.buffers), strict=True) if not home]
 
-    @collector.paused()
+    @gc_disabled()
     def take_in(self, name: str, box: list[object], claim: Claim | None = None) -> Housed:
         """House the object in `box`, and put another there if it has to be built anew on the workspace's memory.
 

@@ -13,7 +13,7 @@ import xxhash
 from .._memory import foreign
 from .._memory.backend import Array
 from .._process import identity
-from .._values import nodes
+from .._values import object_ids
 from .._values.adapters import modules, tensors
 from .._values.digest import Digester, sum_of
 from .._values.holders.holder import Ranges
@@ -92,9 +92,9 @@ def link_to(
         else:
             sums.append(sum_of(elements, place_or_checksum))
     trained = list(_trained_parts([*summary.set_aside, *leaves]))
-    parameters = [(nodes.id_of(part), bool(part.requires_grad)) for part in trained if tensors.is_tensor(part)]
-    optimizers = [nodes.id_of(part) for part in trained if not tensors.is_tensor(part)]
-    node = nodes.known_id(value)
+    parameters = [(object_ids.id_of(part), bool(part.requires_grad)) for part in trained if tensors.is_tensor(part)]
+    optimizers = [object_ids.id_of(part) for part in trained if not tensors.is_tensor(part)]
+    node = object_ids.known_id(value)
     return Link(
         _digest(node, sorted(parameters)) if node else "",
         _digest(sorted(parameters), optimizers, sums, shared),

@@ -16,9 +16,9 @@ from .._data.transfers import Transfers
 from .._errors import Error
 from .._memory.backend import IDLE_GRACE_SECONDS
 from .._memory.selection import LazyBackend
-from .._process import identity, renew_at_fork
+from .._process import gc_disabled, identity, renew_at_fork
 from .._units import format_list
-from .._values import code, collector
+from .._values import code
 from .._values.definitions import follow_definitions
 from .._values.holders.holder import Ranges
 from .._values.skeleton import Unstorable
@@ -208,7 +208,7 @@ class Recorder:
         namespace = self._surroundings.frontend.namespace or {}
         return entry in self._entries_in(reach_of_frames(frames, namespace, self._surroundings.machinery()))
 
-    @collector.paused()
+    @gc_disabled()
     def _record(self, entry: Entry, wait: float) -> str | None:
         held = held_by(entry)
         value, earlier = held.value(), held.footprint

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
-from .._values.containers import Containers
+from .._values.object_ids import Containers
 from .entry import Entry, Member
 from .held_object import Footprint, HeldObject, Lineage, Recording, Reference
 from .ledger import Ledger

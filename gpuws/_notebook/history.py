@@ -19,8 +19,8 @@ from .._declarations.inputs.syntax import loaded_globals
 from .._entries.frontend import TRACEBACK, copy_without
 from .._errors import is_own_frame
 from .._process import identity
+from .._values.code import Scope
 from .._values.holders.reference_steps import instance_dict, is_a
-from .._values.scope import Scope
 
 PLACEHOLDER = "<an array that gpuws has released>"
 

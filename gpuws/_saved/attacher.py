@@ -23,7 +23,7 @@ from .._memory.backend import Array, Block, Owner
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import collection_paused, renew_at_fork, uninterrupted
-from .._values.guests import put_together_as_guest
+from .._values.attaching import put_together_attached
 from .._values.skeleton import Unloadable
 from .borrowing import Borrowing, Overtaken
 from .lookup import Wanted
@@ -166,7 +166,7 @@ class Attacher:
         memories = [blocks.bytes_of(member) for member in members]
         roles = [member.buffer.role if member.buffer else "data" for member in members]
         try:
-            value, copied = put_together_as_guest(skeleton, memories, roles, self._private_copy, blocks.is_read_only)
+            value, copied = put_together_attached(skeleton, memories, roles, self._private_copy, blocks.is_read_only)
         except Unloadable as error:
             raise Error(f"{borrowing.facts.title} cannot be attached in this process. {error}") from None
         shared = [member for position, member in enumerate(members) if position not in copied]

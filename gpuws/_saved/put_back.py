@@ -23,7 +23,7 @@ from .._memory.selection import LazyBackend
 from .._process import identity, uninterrupted
 from .._values import code
 from .._values.buffers import Buffer
-from .._values.containers import Containers
+from .._values.object_ids import Containers
 from .._values.overwriting import Overwriting
 from .._values.skeleton import Parts, Unloadable
 from .capture import Capturer, is_wrapped

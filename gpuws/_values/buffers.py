@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._memory.backend import Array
 from .._process import uninterrupted
-from . import nodes
+from . import object_ids
 from .adapters import tensors
 from .adapters.tensors import StorageRegion
 from .members import Members, Role
@@ -99,12 +99,12 @@ class Buffer:
         """
         whole = (region for region in self._regions() if region.nbytes == self.nbytes and not region.has_gaps())
         holders = (region.holder for region in whole if not self.is_temporary and self._members.is_writable(region))
-        return list(filter(None, map(nodes.known_id, holders)))
+        return list(filter(None, map(object_ids.known_id, holders)))
 
     @property
     def storage_ids(self) -> list[str]:
         storages = (region.holder for region in self._regions() if isinstance(region, StorageRegion))
-        return list(filter(None, map(nodes.known_id, storages)))
+        return list(filter(None, map(object_ids.known_id, storages)))
 
     def as_bytes(self) -> Array:
         """A 1-D uint8 view. It keeps the memory alive, and does not count as an outside user of it."""

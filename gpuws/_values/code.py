@@ -10,13 +10,12 @@ import io
 import marshal
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .. import _origins as origins
-from .scope import Scope, own_variables
-from .steps import Reduction, Traversal, Unloadable, by_name, step
+from .pickling import Reduction, Traversal, Unloadable, by_name, rebuilder
 
 _COMPILED_FUNCTIONS = {"ufunc", "cython_function_or_method", "fused_cython_function", "method_descriptor"}
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -140,7 +139,7 @@ def _private_globals(function: FunctionType, notebook: dict[str, Any]) -> dict[s
     return lacking | own_variables(scope, names)
 
 
-@step("function")
+@rebuilder("function")
 def _function(code: CodeType, home: str, closure: tuple[CellType, ...] | None, has_private: bool) -> FunctionType:
     scope = vars(resolve(home, ""))
     if has_private:
@@ -149,7 +148,7 @@ def _function(code: CodeType, home: str, closure: tuple[CellType, ...] | None, h
     return FunctionType(code, scope, None, None, closure)
 
 
-@step("function state")
+@rebuilder("function state")
 def _set_function_state(function: FunctionType, state: tuple[dict[str, Any], ...]) -> None:
     attributes, own, private = state
     for name, value in attributes.items():
@@ -163,7 +162,7 @@ def reduce_code(code: CodeType, traversal: Traversal) -> Reduction:
     return _code, (marshal.dumps(code, 2), importlib.util.MAGIC_NUMBER, python, code.co_qualname)
 
 
-@step("code")
+@rebuilder("code")
 def _code(marshalled: bytes, magic_number: bytes, python: str, qualname: str) -> Any:
     if magic_number != importlib.util.MAGIC_NUMBER:  # Another version's bytecode would crash the interpreter.
         raise Unloadable(
@@ -179,11 +178,41 @@ def reduce_cell(cell: CellType, traversal: Traversal) -> Reduction:
     return _cell, ()
 
 
-@step("cell")
+@rebuilder("cell")
 def _cell() -> CellType:
     return CellType()
 
 
-@step("cell contents")
+@rebuilder("cell contents")
 def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
     (cell.cell_contents,) = contents
+
+
+class Scope(dict[str, Any]):
+    """Holds a declaration's own variables, and finds every other name in the notebook as it is now."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        super().__init__()
+        self.notebook = namespace
+
+    def __missing__(self, name: str) -> Any:
+        return self.notebook[name]
+
+    def __contains__(self, name: object) -> bool:
+        """cloudpickle sends along only the globals that are `in` a function's, as when a lambda goes to Dask."""
+        return self.has_own(name) or name in self.notebook
+
+    def has_own(self, name: object) -> bool:
+        return super().__contains__(name)
+
+
+def notebook_behind(scope: dict[str, Any]) -> dict[str, Any]:
+    """The namespace that a `Scope` falls back on. Any other globals stand for themselves."""
+    return getattr(scope, "notebook", scope)
+
+
+def own_variables(scope: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that code in a `Scope` finds there, and would not find the same in the notebook."""
+    notebook = notebook_behind(scope)
+    present = (name for name in names if dict.__contains__(scope, name))
+    return {name: scope[name] for name in present if name not in notebook or scope[name] is not notebook[name]}

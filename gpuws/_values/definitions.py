@@ -7,13 +7,14 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from .. import _origins as origins
-from . import code, collector
+from .._process import gc_disabled
+from . import code
 from .adapters import modules
-from .slots import Slot, own_attributes, slots_of
-from .walk import walk
+from .pickling import Slot, own_attributes, slots_of
+from .reducer import walk
 
 
-@collector.paused()
+@gc_disabled()
 def follow_definitions(value: object) -> None:
     """Give instances the class that has their class's name now, and replace named functions likewise.
 

@@ -10,6 +10,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import importlib
 import marshal
 import operator
 import os
@@ -26,16 +27,14 @@ import xxhash
 
 from .. import _origins as origins
 from .._memory.backend import Array
-from .._process import identity
-from . import code, collector, elements
+from .._process import gc_disabled, identity
+from . import canonical, code
 from .adapters import arrays, modules
-from .essences import Comparer, by_reduction, essence_for
+from .canonical import Comparer, SetOrder, by_reduction, form_for
+from .code import own_variables
+from .pickling import Unstorable, has_default_reduction, own_attributes
 from .reducer import SCALARS
 from .regions import SMALL_BYTES, Elements, place_of
-from .scope import own_variables
-from .set_order import SetOrder
-from .slots import own_attributes
-from .steps import Unstorable, has_default_reduction
 
 Checksum = Callable[[Array], int]
 
@@ -126,7 +125,7 @@ class Digester:
         summary = self._summary = Summary()
         known, visits, left_out = len(self._numbers), self._visits, len(self._comparer.left_out)
         try:
-            with collector.paused():
+            with gc_disabled():
                 while roots:
                     roots = self._next_level(roots)
         except BaseException:
@@ -188,7 +187,7 @@ class Digester:
             group = _Group(label, Digester._open_spelled_out, is_numbered=False)
         elif issubclass(kind, np.generic) and kind is not np.void:
             group = _Group(label, Digester._open_numpy_scalars, is_numbered=False)
-        elif essence_for(kind) is None and elements.reader_for(kind):
+        elif form_for(kind) is None and canonical.reader_for(kind):
             group = _Group(label, Digester._open_arrays)
         else:
             # A user's subclass may have attributes that lead back to it.
@@ -253,17 +252,17 @@ class Digester:
     def _open_numpy_scalars(self, scalars: list[Any]) -> Iterable[Any]:
         if isinstance(scalars[0], np.str_):
             return map(str, scalars)
-        _feed(self._summary.values, [(elements.dtype_label(scalar.dtype), scalar.tobytes()) for scalar in scalars])
+        _feed(self._summary.values, [(canonical.dtype_label(scalar.dtype), scalar.tobytes()) for scalar in scalars])
         return ()
 
     def _open_arrays(self, batch: list[Any]) -> Iterable[Any]:
         kind, summary = type(batch[0]), self._summary
-        read: Any = elements.reader_for(kind)
+        read: Any = canonical.reader_for(kind)
         layouts, children = list[object](), list[object]()
         for array in batch:
             try:
                 found, rest = read(array)
-            except elements.NotDense:
+            except canonical.NotDense:
                 found, rest = None, by_reduction(array, self._comparer)
             rest = self._comparer.state_of(kind, rest) or None
             layouts.append((found and found[:2], rest is None))
@@ -289,10 +288,10 @@ class Digester:
 
     def _open_objects(self, objects: list[Any]) -> Iterable[Any]:
         kind = type(objects[0])
-        essence = essence_for(kind)
-        if essence is None and len(objects) > 1 and (children := self._open_records(kind, objects)) is not None:
+        form = form_for(kind)
+        if form is None and len(objects) > 1 and (children := self._open_records(kind, objects)) is not None:
             return children
-        return [(essence or by_reduction)(value, self._comparer) for value in objects]
+        return [(form or by_reduction)(value, self._comparer) for value in objects]
 
     def _open_records(self, kind: Any, records: list[Any]) -> Iterable[Any] | None:
         """A quicker way for instances that are no more than their fields. None if these are more."""
@@ -380,3 +379,24 @@ def _stored_parts(definition: Any) -> list[object]:
     # A declaration's `xp` stops being its own when the notebook imports that too, which is no change.
     captured = code.captured_by(definition) + [value for value in own if type(value) is not ModuleType]
     return [definition.__code__, definition.__defaults__, definition.__kwdefaults__, captured]
+
+
+class _Nowhere:
+    def write(self, data: object) -> None:
+        pass
+
+
+def texts_in(value: object) -> set[str]:
+    found: set[str] = set()
+
+    def notice(part: object) -> int | None:
+        if isinstance(part, str | pathlib.PurePath):
+            found.add(os.fspath(part))
+            return 0  # A path would otherwise be pickled as its steps, each of which might name another directory.
+        return None
+
+    finder = type(
+        "TextFinder", (importlib.import_module("cloudpickle").Pickler,), {"persistent_id": staticmethod(notice)}
+    )
+    finder(_Nowhere(), protocol=5, buffer_callback=lambda buffer: None).dump(value)
+    return found

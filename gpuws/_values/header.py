@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .steps import PROTOCOL, Unloadable
+from .pickling import PROTOCOL, Unloadable
 
 _MARK = b"gpuws skeleton "
 _FIRST_LINE = _MARK + b"2\n"  # With the format's version.

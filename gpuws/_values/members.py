@@ -4,23 +4,25 @@ import collections
 import functools
 import gc
 import itertools
+import sys
 from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
 from typing import Any, Literal
+
+import numpy as np
 
 from .._memory import system
 from .._memory.backend import Array
-from .._process import identity
-from . import collector, nodes
-from .adapters import frames, modules, tensors
+from .._process import gc_disabled, identity
+from . import object_ids
+from .adapters import arrays, modules, tables, tensors
 from .adapters.arrays import ArrayRegion
-from .adapters.arrow import ArrowRegion
 from .adapters.jax_arrays import JaxRegion
+from .adapters.tables import ArrowRegion
 from .adapters.tensors import StorageRegion
-from .reducer import Rules
+from .pickling import Slot, own_attributes, slots_of
+from .reducer import SCALARS, Rules, stays_in_place, walk
 from .regions import Region, place_of
-from .slots import Slot, own_attributes, slots_of
-from .sole_use import private_arrays, references_within
-from .walk import walk
 
 Role = Literal["parameter", "buffer", "optimizer state", "data"]
 
@@ -55,7 +57,7 @@ class Members:
 
     @functools.cached_property
     def identities(self) -> frozenset[int]:
-        holders = (r.holder for r in self.regions if not isinstance(r, StorageRegion) and nodes.known_id(r.holder))
+        holders = (r.holder for r in self.regions if not isinstance(r, StorageRegion) and object_ids.known_id(r.holder))
         attributes = (value for owner in self._torch_owners for value in vars(owner).values())
         hook_tables = (value for value in attributes if type(value) is collections.OrderedDict)
         return frozenset(itertools.chain(self._containers, map(identity, itertools.chain(holders, hook_tables))))
@@ -67,7 +69,7 @@ class Members:
     @functools.cached_property
     def _inside_tables(self) -> set[int]:
         """What pandas' objects hold. A table is always built anew, and its lazy copies count on these not changing."""
-        level, found = of_kinds(self.objects, frames.is_pandas_type), set[int]()
+        level, found = of_kinds(self.objects, tables.is_pandas_type), set[int]()
         known = {*self._containers, *(identity(region.holder) for region in self.regions)} if level else set()
         while level:
             found.update(map(identity, level))
@@ -120,7 +122,7 @@ class Members:
         return next((self._roles[key] for key in map(identity, users) if key in self._roles), "data")
 
     @functools.cached_property
-    @collector.paused()
+    @gc_disabled()
     def paths(self) -> dict[tuple[int | None, int], str]:
         """The path, without the label, of the first region at each device and address."""
         found: dict[tuple[int | None, int], str] = {}
@@ -150,7 +152,7 @@ class Members:
         return private_arrays([r.holder for r in self.regions if isinstance(r, ArrayRegion)], expected)
 
     @functools.cached_property
-    @collector.paused()
+    @gc_disabled()
     def _rebuildable(self) -> set[int]:
         """The arrays that only such parts of the value reach as are built anew with it."""
         expected, found = references_within(self.root)
@@ -210,8 +212,85 @@ class Members:
             holder = tensors.storage_on(memory)
             users = self._tensors_by_storage[holder._cdata] = self._tensors_by_storage.pop(region.holder._cdata)
             tensors.point_at(users, holder)
-        if node := nodes.known_id(region.holder):
-            nodes.register(node, holder)
+        if node := object_ids.known_id(region.holder):
+            object_ids.register(node, holder)
         if "paths" in vars(self) and (path := self.paths.get((region.device, region.address))):
             self.paths[device, address] = path
         self.regions[index] = type(region)(holder, address, region.nbytes, device)
+
+
+def other_references(objects: list[Any]) -> list[int]:
+    """How many references each object has besides the one from this list."""
+    return [count - 2 for count in map(sys.getrefcount, objects)]
+
+
+def drop_temporaries(objects: list[Any]) -> None:
+    """Take from the list what nothing else holds, which is what pickling made."""
+    while not all(counts := other_references(objects)):
+        objects[:] = itertools.compress(objects, counts)
+
+
+def private_arrays(candidates: list[Any], expected: collections.Counter[int]) -> set[int]:
+    """The identities of the arrays that have only the expected references, as has all that holds their memory.
+
+    It empties `candidates`, whose own references would count otherwise.
+    """
+    keys = set(map(identity, candidates))
+    links, supports = _links_under(candidates)
+    expected = expected + collections.Counter(key for below in supports.values() for key in below or ())
+    counts = dict(zip(map(identity, links), other_references(links), strict=True))
+
+    def is_private(key: int) -> bool:
+        below = supports[key]
+        return counts[key] == expected[key] and below is not None and all(map(is_private, below))
+
+    return set(filter(is_private, keys))
+
+
+def _links_under(holders: list[Any]) -> tuple[list[Any], dict[int, list[int] | None]]:
+    """The arrays and all that they hold their memory through, with the identities of what each holds directly."""
+    links, supports = [], {}
+    while holders:
+        link = holders.pop()
+        if identity(link) not in supports:
+            below = arrays.supports_of(link)
+            supports[identity(link)] = None if below is None else list(map(identity, below))
+            links.append(link)
+            holders += below or ()
+    return links, supports
+
+
+def references_within(root: object) -> tuple[collections.Counter[int], list[Any]]:
+    """How often each object is referred to by the parts of a value that can be built anew, and the arrays among those.
+
+    A tuple that is also held from outside would go on showing the old arrays, so its references do not count.
+    """
+    counts, found, tuples = _count_references(root)
+    for items, count in zip(tuples, other_references(tuples), strict=True):
+        if items is not root and count > counts[identity(items)]:
+            counts.subtract(map(identity, items))
+    return counts, found
+
+
+def _count_references(root: object) -> tuple[collections.Counter[int], list[Any], list[Any]]:
+    array_types = (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", np.ndarray))
+    counts: collections.Counter[int] = collections.Counter()
+    found, tuples, pending = [], [], [root]
+    while pending:
+        item = pending.pop()
+        kind, referents = type(item), list[Any]()
+        if issubclass(kind, array_types):
+            found.append(item)
+            referents = [own_attributes(item)]
+        elif not issubclass(kind, type | ModuleType | FunctionType) and not stays_in_place(item):
+            tuples += [item] if issubclass(kind, tuple) else []
+            referents = gc.get_referents(item)
+        for referent in _without_scalars(referents):
+            counts[identity(referent)] += 1
+            if counts[identity(referent)] == 1 and referent is not root:
+                pending.append(referent)
+    return counts, found, tuples
+
+
+def _without_scalars(objects: list[Any]) -> Iterable[Any]:
+    return (item for item in objects if type(item) not in SCALARS)

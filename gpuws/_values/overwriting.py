@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from .._memory.backend import Array
-from .._process import identity
-from . import collector, containers, nodes
-from .adapters import arrays, frames, modules, tensors
+from .._process import gc_disabled, identity
+from . import object_ids
+from .adapters import arrays, modules, tables, tensors
 from .header import Header, split
 from .loading import Builder, Loaded, load
+from .pickling import new_instance, own_attributes
 from .reducer import Reducer
 from .regions import place_of
-from .slots import own_attributes
-from .steps import new_instance
 
 
 def _is_blank(make: Any, arguments: tuple[Any, ...]) -> bool:
@@ -32,7 +31,7 @@ def _is_blank(make: Any, arguments: tuple[Any, ...]) -> bool:
 def _can_refill(live: object) -> bool:
     """A table is built anew, as pandas may share its columns with other tables until one is written to."""
     kind = type(live)
-    return (own_attributes(live) is not None or containers.can_refill(kind)) and not frames.is_pandas_type(kind)
+    return (own_attributes(live) is not None or object_ids.can_refill(kind)) and not tables.is_pandas_type(kind)
 
 
 class Overwriting:
@@ -43,7 +42,7 @@ class Overwriting:
         self.live_containers = live_containers  # By id, those that the values have now.
         self.done: set[str | int] = set()  # The ids of the objects that have their old state.
 
-    @collector.paused()
+    @gc_disabled()
     def load(self, skeleton: bytes, memories: Sequence[Array]) -> Loaded:
         """`memories` hold the old bytes already."""
         header, stream = split(skeleton)
@@ -56,13 +55,13 @@ class _Overwriter(Builder):
     def __init__(self, header: Header, memories: Sequence[Array], overwriting: Overwriting) -> None:
         done, live = overwriting.done, overwriting.live_containers
         super().__init__(
-            header, memories, [nodes.find(node) if node and node in done else None for node in header.nodes]
+            header, memories, [object_ids.find(node) if node and node in done else None for node in header.nodes]
         )
-        finished = containers.find(done.intersection(self.container_ids.values()))  # type: ignore[arg-type]
+        finished = object_ids.find_containers(done.intersection(self.container_ids.values()))  # type: ignore[arg-type]
         for place, key in self.container_ids.items():
             if key in finished:
                 self.shared[place] = finished[key]
-            elif key in live and containers.can_refill(type(live[key])):
+            elif key in live and object_ids.can_refill(type(live[key])):
                 self.to_refill[place] = live[key]
         self._writable_arrays = overwriting.writable_arrays
         self._blank: set[int] = set()  # The live nodes that are to be emptied and filled.
@@ -70,7 +69,7 @@ class _Overwriter(Builder):
 
     def node(self, position: int, make: Callable[..., object], arguments: tuple[object, ...]) -> object:
         node = self.header.nodes[position]
-        live = nodes.find(node) if node and self.alive[position] is None and position not in self.built else None
+        live = object_ids.find(node) if node and self.alive[position] is None and position not in self.built else None
         if node is None or live is None:
             return super().node(position, make, arguments)
         if _is_blank(make, arguments) and _can_refill(live):

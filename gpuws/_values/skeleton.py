@@ -10,21 +10,19 @@ from typing import Any
 import numpy as np
 
 from .. import _origins as origins
-from .._process import identity
-from . import code, collector, containers, nodes
+from .._process import gc_disabled, identity
+from . import code, object_ids
 from .adapters import arrays, modules, tensors
 from .adapters.arrays import ArrayRegion
 from .adapters.tensors import StorageRegion
 from .buffers import Buffer, Piece, merge
-from .containers import Containers
 from .header import Header, join
 from .loading import load_shared, put_together
-from .members import Members, of_kinds
-from .reducer import SCALARS, Reducer, Rules
+from .members import Members, drop_temporaries, of_kinds, other_references
+from .object_ids import Containers
+from .pickling import FILL, NODE, PROTOCOL, REGION, Unloadable, Unstorable, in_full
+from .reducer import SCALARS, Reducer, Rules, walk
 from .regions import SMALL_BYTES, Region, view_bytes
-from .sole_use import drop_temporaries, other_references
-from .steps import FILL, NODE, PROTOCOL, REGION, Unloadable, Unstorable, in_full
-from .walk import walk
 
 __all__ = ["Parts", "Unloadable", "Unstorable", "load_shared", "put_together", "take_apart"]
 
@@ -88,7 +86,7 @@ class Parts:
     def writable_arrays(self, is_read_only: Callable[[int], object]) -> set[str]:
         """The ids of the NumPy and CuPy arrays, of any size, that may take other values in place."""
         regions = (r for r in self._members.regions if isinstance(r, ArrayRegion) and not is_read_only(r.address))
-        return set(filter(None, (nodes.known_id(r.holder) for r in regions if self._members.is_writable(r))))
+        return set(filter(None, (object_ids.known_id(r.holder) for r in regions if self._members.is_writable(r))))
 
     def clear_gradients(self) -> None:
         if self._members.tensors:
@@ -101,10 +99,10 @@ class Parts:
             return []
         with tensors.without_overrides():
             chosen = [t for t in self._members.tensors if tensors.is_parameter(t) or tensors.wants_gradient(t)]
-            return [(nodes.id_of(tensor), tensor.requires_grad) for tensor in chosen]
+            return [(object_ids.id_of(tensor), tensor.requires_grad) for tensor in chosen]
 
 
-@collector.paused()
+@gc_disabled()
 def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambda address: False) -> Parts:
     """Neither reads a buffer nor changes the value. `label` is the name of its variable.
 
@@ -125,12 +123,12 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
     drop_temporaries(objects)
     unheld, temporary = _made_by_pickling(regions)
     survivors = (link() for _, link in links)
-    ids = [None if node is None or identity(node) in unheld else nodes.id_of(node) for node in survivors]
+    ids = [None if node is None or identity(node) in unheld else object_ids.id_of(node) for node in survivors]
 
     members = Members(value, label, objects, regions)
     buffers: list[Buffer] = []
     large, small = list[Piece](), list[Piece]()
-    table = containers.named(label, members.plain_containers(rules))
+    table = object_ids.name_containers(label, members.plain_containers(rules))
     table.root = weakref.ref(value) if type(value).__weakrefoffset__ else None
     widened = _shared_with_others(regions, temporary, is_held, table)
     members.bases = table.bases
@@ -148,11 +146,13 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
         regions=places,
         buffer_sizes=[piece.nbytes for piece in large],
         small_memories=[view_bytes(piece.address, piece.nbytes, None, None).tobytes() for piece in small],
-        small_nodes=[node for piece in small for p in piece.positions if (node := nodes.known_id(regions[p].holder))],
-        root_node=nodes.known_id(value),
+        small_nodes=[
+            node for piece in small for p in piece.positions if (node := object_ids.known_id(regions[p].holder))
+        ],
+        root_node=object_ids.known_id(value),
         writable_files=writable_files,
         storages=tuple(
-            (position, nodes.id_of(region.holder))
+            (position, object_ids.id_of(region.holder))
             for position, region in enumerate(regions)
             if isinstance(region, StorageRegion) and position not in temporary
         ),

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 from harness import BACKEND, require
 
-from gpuws._values import nodes
+from gpuws._values import object_ids
 from gpuws._values.regions import place_of
 from gpuws._values.skeleton import put_together, take_apart
 
@@ -55,7 +55,7 @@ def stored(value):
 def restarted(value):
     """The value as another process would load it, checked to lie on the memory that it was given."""
     skeleton, memories = stored(value)
-    with mock.patch.object(nodes, "find", return_value=None), mock.patch.object(nodes, "register"):
+    with mock.patch.object(object_ids, "find", return_value=None), mock.patch.object(object_ids, "register"):
         twin = put_together(skeleton, memories)
     assert lasting_places(twin) <= set(map(place_of, memories))
     return twin

@@ -18,7 +18,7 @@ from frameworks import DEVICE, aligned_copy, lasting_places, library, restarted,
 from harness import BACKEND, ROOT, lacking, require
 
 from gpuws._declarations import recipe
-from gpuws._values import nodes
+from gpuws._values import object_ids
 from gpuws._values.definitions import follow_definitions
 from gpuws._values.regions import place_of
 from gpuws._values.skeleton import Unloadable, Unstorable, put_together, take_apart
@@ -143,7 +143,7 @@ def test_training_goes_on_whichever_value_comes_back_first(torch, notebook, orde
     ids = frozenset().union(*(parts.nodes for parts in all_parts))
     del values, all_parts
     gc.collect()
-    assert not any(nodes.find(node) is not None for node in ids)
+    assert not any(object_ids.find(node) is not None for node in ids)
     notebook.run(NETWORK)
     loaded = {position: put_together(*records[position]) for position in order}
     model, optimizer, scheduler = (loaded[position] for position in range(3))

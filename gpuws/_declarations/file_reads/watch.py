@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._origins import is_library_file
 from ..._process import identity, in_forked_child, lasting_state, once
-from ..._values.stand_ins import listening
+from ..._values.call_hooks import listening
 from ..inputs import file_stamps
 from ..inputs.file_stamps import NOTEBOOK, SQLITE_LOG, Stamper
 from . import native_reads

@@ -18,13 +18,13 @@ from ..._memory.backend import Array, Backend
 from ..._process import identity
 from ..._values import code
 from ..._values.adapters import modules
+from ..._values.canonical import Comparer
+from ..._values.code import notebook_behind, own_variables
 from ..._values.digest import Digester, Summary, is_immutable, sum_of, type_name
-from ..._values.essences import Comparer
 from ..._values.generators.kinds import is_generator_type
+from ..._values.pickling import own_attributes
 from ..._values.reducer import SCALARS
 from ..._values.regions import Elements
-from ..._values.scope import notebook_behind, own_variables
-from ..._values.slots import own_attributes
 from . import class_members, file_stamps, layouts, resolver, syntax
 from .comparison import Fingerprint
 from .identities import serial_number

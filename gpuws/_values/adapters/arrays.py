@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..._memory.backend import Array
+from ..pickling import PROTOCOL, Reduction, Traversal, Unloadable, own_attributes, rebuilder, set_attributes
 from ..regions import Region, extent, place_of, view_bytes
-from ..slots import own_attributes
-from ..steps import PROTOCOL, Reduction, Traversal, Unloadable, set_attributes, step
 
 _MEMMAP_ATTRIBUTES = ("_mmap", "filename", "offset", "mode")
 
@@ -70,7 +69,7 @@ def _geometry(original: Array) -> tuple[ArrayRegion, tuple[Any, ...]]:
     return region, (array.dtype, array.shape, array.strides, before, is_writable, subclass)
 
 
-@step("array")
+@rebuilder("array")
 def _array(
     memory: Array,
     dtype: np.dtype[Any],
@@ -137,7 +136,7 @@ def file_under(array: Array) -> Any:
     return array if is_mapping and array.filename and os.path.exists(array.filename) else None
 
 
-@step("mapped array")
+@rebuilder("mapped array")
 def _mapped_array(filename: str, mode: Any, position: int, nbytes: int, geometry: tuple[Any, ...]) -> Array:
     if not os.path.isfile(filename) or os.path.getsize(filename) < position + nbytes:
         raise Unloadable(f"It maps the file {filename}, which is gone or has shrunk. Put the file back.")
@@ -157,7 +156,7 @@ def reduce_cupy(array: Array, traversal: Traversal) -> Reduction:
     return _over_region(array) if array.nbytes else (_empty_cupy_array, (array.shape, array.dtype))
 
 
-@step("empty cupy array")
+@rebuilder("empty cupy array")
 def _empty_cupy_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return sys.modules.get("cupy", np).empty(shape, dtype)
 

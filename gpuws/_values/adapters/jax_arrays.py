@@ -9,8 +9,8 @@ import numpy as np
 
 from ..._memory import foreign
 from ..._memory.backend import Array
+from ..pickling import Reduction, Traversal, Unloadable, rebuilder
 from ..regions import Elements, Region, view_bytes
-from ..steps import Reduction, Traversal, Unloadable, step
 
 # DLPack's codes for the dtypes that NumPy and CuPy cannot export.
 _DLPACK_CODES = {
@@ -88,12 +88,12 @@ def reduce_array(array: Any, traversal: Traversal) -> Reduction:
     return (_array_in_order, (order, *facts)) if (order := _order_of(array)) else (_array, facts)
 
 
-@step("jax array")
+@rebuilder("jax array")
 def _array(memory: Array, dtype: str, itemsize: int, shape: Any, is_weak: bool, is_committed: bool) -> Any:
     return _array_in_order(range(len(shape)), memory, dtype, itemsize, shape, is_weak, is_committed)
 
 
-@step("jax array in order")
+@rebuilder("jax array in order")
 def _array_in_order(
     order: Any, memory: Array, dtype: str, itemsize: int, shape: Any, is_weak: bool, is_committed: bool
 ) -> Any:
@@ -113,7 +113,7 @@ def reduce_key(key: Any, traversal: Traversal) -> Reduction:
     return _key, (key._base_array, str(sys.modules["jax"].random.key_impl(key)))
 
 
-@step("jax key")
+@rebuilder("jax key")
 def _key(data: Any, implementation: str) -> Any:
     return importlib.import_module("jax").random.wrap_key_data(data, impl=implementation)
 

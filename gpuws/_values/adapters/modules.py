@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ... import _origins as origins
-from ..steps import PROTOCOL, Reduction, Traversal, has_default_reduction, new_instance, step
+from ..pickling import PROTOCOL, Reduction, Traversal, has_default_reduction, new_instance, rebuilder
 
 COMPILED = "compile()"  # What is left out of a module that was compiled in place.
 
@@ -155,7 +155,7 @@ def reduce_module(module: Any, traversal: Traversal) -> Reduction:
     return new_instance, (kind,), state, None, None, set_module_state
 
 
-@step("module state")
+@rebuilder("module state")
 def set_module_state(module: Any, state: tuple[dict[str, Any], str, tuple[str, ...]]) -> None:
     attributes, empty, parametrized = state
     _restore(module, attributes, empty)
@@ -184,7 +184,7 @@ def reduce_optimizer(optimizer: Any, traversal: Traversal) -> Reduction:
     return new_instance, (kind,), state, None, None, set_optimizer_state
 
 
-@step("optimizer state")
+@rebuilder("optimizer state")
 def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], str, bool]) -> None:
     attributes, empty, has_scheduler = state
     _restore(optimizer, attributes, empty)

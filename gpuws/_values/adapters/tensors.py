@@ -11,8 +11,8 @@ import numpy as np
 from ... import _origins as origins
 from ..._memory import foreign
 from ..._memory.backend import Array, Layout
+from ..pickling import PROTOCOL, Reduction, Traversal, apply_state, rebuilder
 from ..regions import Elements, Region, place_of, view_bytes
-from ..steps import PROTOCOL, Reduction, Traversal, apply_state, step
 
 _HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
 _SPARSE_PARTS = {
@@ -84,7 +84,7 @@ def reduce_typed_storage(storage: Any, traversal: Traversal) -> Reduction:
     return _typed_storage, (storage._untyped_storage, storage.dtype)
 
 
-@step("torch storage")
+@rebuilder("torch storage")
 def storage_on(memory: Array) -> Any:
     if not isinstance(memory, np.ndarray):
         return _torch().from_dlpack(memory).untyped_storage()
@@ -102,13 +102,13 @@ def tensor_on(memory: Array, layout: Layout) -> Any:
     return tensor if layout.order == "C" else tensor.permute(*reversed(range(tensor.ndim))).detach()
 
 
-@step("empty torch storage")
+@rebuilder("empty torch storage")
 def _empty_storage(nbytes: int, device: str) -> Any:
     is_missing = device.startswith("cuda") and not _torch().cuda.is_available()
     return _torch().UntypedStorage(nbytes, device="cpu" if is_missing else device)
 
 
-@step("typed torch storage")
+@rebuilder("typed torch storage")
 def _typed_storage(storage: Any, dtype: Any) -> Any:
     return _torch().TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
@@ -132,12 +132,12 @@ def _as_kind(tensor: Any, kind: type, requires_grad: bool) -> Any:
     return tensor.requires_grad_(requires_grad) if kind is base else base._make_subclass(kind, tensor, requires_grad)
 
 
-@step("tensor")
+@rebuilder("tensor")
 def _tensor(kind: type, requires_grad: bool, storage: Any, *geometry: Any) -> Any:
     return _as_kind(_view(storage, *geometry), kind, requires_grad)
 
 
-@step("sparse tensor")
+@rebuilder("sparse tensor")
 def _sparse_tensor(kind: type, requires_grad: bool, layout: str, shape: Any, is_coalesced: bool, *parts: Any) -> Any:
     torch = _torch()
     options = {"check_invariants": False, "device": parts[-1].device}
@@ -148,7 +148,7 @@ def _sparse_tensor(kind: type, requires_grad: bool, layout: str, shape: Any, is_
     return _as_kind(tensor, kind, requires_grad)
 
 
-@step("tensor state")
+@rebuilder("tensor state")
 def _set_state(tensor: Any, state: tuple[Any, list[tuple[str, Any]]]) -> None:
     attributes, hooks = state
     if attributes and type(tensor).__setstate__ is not _torch().Tensor.__setstate__:

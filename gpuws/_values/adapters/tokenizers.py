@@ -8,8 +8,7 @@ from typing import Any
 import xxhash
 
 from ..._process import identity, once
-from ..slots import own_attributes
-from ..steps import PROTOCOL, Reduction, Traversal, set_attributes, step
+from ..pickling import PROTOCOL, Reduction, Traversal, own_attributes, rebuilder, set_attributes
 
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _MODEL_OPTIONS = (
@@ -63,7 +62,7 @@ def reduce_tokenizer(tokenizer: Any, traversal: Traversal) -> Reduction:
     return _tokenizer, (definition_of(tokenizer), *settings), attributes, None, None, set_attributes
 
 
-@step("tokenizer")
+@rebuilder("tokenizer")
 def _tokenizer(definition: str, truncation: Any, padding: Any, encode_special_tokens: bool) -> Any:
     tokenizer = importlib.import_module("tokenizers").Tokenizer.from_str(definition)
     if truncation:
@@ -86,7 +85,7 @@ class _Packed:
         return _unpack, (self.marshalled,)
 
 
-@step("packed table")
+@rebuilder("packed table")
 def _unpack(marshalled: bytes) -> Any:
     return marshal.loads(marshalled)
 

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from ..._process import identity, once
-from ..stand_ins import listening
+from ..call_hooks import listening
 from . import kinds
 from .stream import UNREACHABLE, Stream, derived_seed
 

@@ -1,8 +1,9 @@
-"""The words that adapters and skeletons share: reductions, and the steps that undo them."""
+"""What adapters and skeletons share: reductions, the functions that undo them, and an object's own fields."""
 
 import pkgutil
-from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterator
+from types import MemberDescriptorType
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._errors import Error
 
@@ -10,7 +11,7 @@ from .._errors import Error
 Reduction: TypeAlias = tuple[Any, ...] | str
 
 PROTOCOL = 5
-STEP_PREFIX = "gpuws step/"  # No module has such a name.
+REBUILDER_PREFIX = "gpuws step/"  # No module has such a name.
 
 
 class Unstorable(Error):
@@ -25,7 +26,7 @@ class Unloadable(Error):
     """A skeleton needs a class, function or module that is missing or has changed."""
 
 
-class Step:
+class Rebuilder:
     """A function that a skeleton calls when it is loaded.
 
     Skeletons know it by its name alone. A released name must keep its meaning and its arguments for good.
@@ -40,16 +41,16 @@ class Step:
         return self.function(*arguments)
 
     def __reduce__(self) -> Reduction:
-        return by_name(STEP_PREFIX + self.name)
+        return by_name(REBUILDER_PREFIX + self.name)
 
 
-STEPS: dict[str, Callable[..., Any]] = {}
+REBUILDERS: dict[str, Callable[..., Any]] = {}
 
 
-def step(name: str) -> Callable[[Callable[..., Any]], Step]:
-    def register(function: Callable[..., Any]) -> Step:
-        STEPS[name] = function
-        return Step(name, function)
+def rebuilder(name: str) -> Callable[[Callable[..., Any]], Rebuilder]:
+    def register(function: Callable[..., Any]) -> Rebuilder:
+        REBUILDERS[name] = function
+        return Rebuilder(name, function)
 
     return register
 
@@ -64,7 +65,7 @@ def _needs_loader(*arguments: object) -> None:
 
 
 # These three depend on the state of one load, so the loader supplies them.
-NODE, FILL, REGION = (Step(name, _needs_loader) for name in ("node", "fill", "region"))
+NODE, FILL, REGION = (Rebuilder(name, _needs_loader) for name in ("node", "fill", "region"))
 
 
 class Traversal(Protocol):
@@ -99,11 +100,53 @@ def apply_state(instance: Any, state: Any) -> None:
         setattr(instance, name, value)
 
 
-@step("instance")
+@rebuilder("instance")
 def new_instance(kind: Any) -> Any:
     return kind.__new__(kind)
 
 
-@step("attributes")
+@rebuilder("attributes")
 def set_attributes(instance: object, attributes: dict[str, object]) -> None:
     vars(instance).update(attributes)
+
+
+class Slot(NamedTuple):
+    """A place in which one object can be replaced by another."""
+
+    parent: Any
+    key: Any
+
+    def put(self, value: object) -> None:
+        if isinstance(self.key, MemberDescriptorType):
+            self.key.__set__(self.parent, value)
+        elif isinstance(self.parent, list):
+            list.__setitem__(self.parent, self.key, value)
+        else:  # The key exists, so the order that a subclass may keep is not disturbed.
+            dict.__setitem__(self.parent, self.key, value)
+
+
+def slots_of(parent: Any) -> Iterator[tuple[Any, Any]]:
+    """The key and the object of each slot that an object has, not counting those of its `__dict__`."""
+    kind = type(parent)
+    if issubclass(kind, dict):
+        yield from dict.items(parent)
+    elif issubclass(kind, list):
+        yield from enumerate(list.__iter__(parent))
+    for base in kind.__mro__[:-1]:
+        for member in vars(base).values() if "__slots__" in vars(base) else ():
+            if isinstance(member, MemberDescriptorType):
+                try:
+                    yield member, member.__get__(parent)
+                except AttributeError:
+                    continue
+
+
+def own_attributes(instance: object) -> dict[str, Any] | None:
+    """The instance's real `__dict__`, read without running any of its code."""
+    if not type(instance).__dictoffset__:
+        return None
+    try:
+        attributes = object.__getattribute__(instance, "__dict__")
+    except AttributeError:
+        return None
+    return attributes if type(attributes) is dict else None

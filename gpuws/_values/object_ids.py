@@ -1,7 +1,9 @@
-"""Lasting ids for lists, dicts, sets and other mutable objects that cannot be referred to weakly.
+"""Lasting ids for live objects, by which separate skeletons come to share them.
 
-An address does not tell such an object from a later one that takes its place, so it has an id only while it is held.
-Each recording holds the containers of its value in a table, and they are let go with it. Nothing else holds a table.
+A *node* is an object that can be referred to weakly, and has its id for as long as it lives. A *container* is a list,
+dict, set or other mutable object that cannot. An address does not tell it from a later one that takes its place, so it
+has an id only while it is held. Each recording holds the containers of its value in a table, and they are let go with
+it. Nothing else holds a table.
 """
 
 import collections
@@ -15,7 +17,53 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._process import identity, once
-from .steps import has_default_reduction
+from .pickling import has_default_reduction
+
+
+class _Link(weakref.ref[object]):
+    __slots__ = ("key", "node")
+    key: int
+    node: str
+
+
+_BY_NODE, _BY_IDENTITY = once("nodes", lambda: (dict[str, _Link](), dict[int, _Link]()))
+
+
+def _forget(link: _Link, by_node: dict[str, _Link] = _BY_NODE, by_identity: dict[int, _Link] = _BY_IDENTITY) -> None:
+    """It may run at any allocation, on any thread and during shutdown, so it takes no lock and reads no global."""
+    if by_node.get(link.node) is link:
+        by_node.pop(link.node, None)
+    if by_identity.get(link.key) is link:
+        by_identity.pop(link.key, None)
+
+
+def find(node: str) -> object | None:
+    """The live object that has this id."""
+    link = _BY_NODE.get(node)
+    return None if link is None else link()
+
+
+def known_id(value: object) -> str | None:
+    link = _BY_IDENTITY.get(identity(value))
+    return link.node if link is not None and link() is value else None
+
+
+def register(node: str, value: object) -> None:
+    """Give `value` this id, which its former bearer loses."""
+    if (former := _BY_NODE.get(node)) is not None:
+        _forget(former)
+    link = _Link(value, _forget)
+    link.node, link.key = node, identity(value)
+    _BY_NODE[node] = _BY_IDENTITY[link.key] = link
+
+
+def id_of(value: object) -> str:
+    """The object's id, which is made on first use."""
+    node = known_id(value)
+    if node is None:
+        register(node := os.urandom(8).hex(), value)
+    return node
+
 
 _BUILT_IN = frozenset({dict, list, set, bytearray, collections.OrderedDict, collections.defaultdict, collections.deque})
 
@@ -71,7 +119,7 @@ def _leads_to(level: list[Any], target: object) -> bool:
     return False
 
 
-def named(label: str, found: list[Any]) -> Containers:
+def name_containers(label: str, found: list[Any]) -> Containers:
     """A table of these containers, in their order. Each keeps the id that it has, or gets a new one."""
     ids = dict(zip(map(identity, found), itertools.count(int.from_bytes(os.urandom(8)) >> 1)))
     for table in _tables() if found else ():
@@ -81,7 +129,7 @@ def named(label: str, found: list[Any]) -> Containers:
     return Containers(label, dict(zip(ids.values(), found, strict=True)))
 
 
-def register(by_id: dict[int, Any]) -> Containers:
+def register_containers(by_id: dict[int, Any]) -> Containers:
     """A table of containers that were just loaded. Other containers that had their ids lose them."""
     for table in _tables():
         known = table.by_id
@@ -91,7 +139,7 @@ def register(by_id: dict[int, Any]) -> Containers:
     return Containers("", by_id)
 
 
-def find(ids: Iterable[int]) -> dict[int, Any]:
+def find_containers(ids: Iterable[int]) -> dict[int, Any]:
     """The live containers that have any of these ids."""
     wanted, found = set(ids), dict[int, Any]()
     for table in _tables():

@@ -1,19 +1,25 @@
-"""What counts when two objects are compared: their state, without what use alone or a copy would change."""
+"""The canonical form in which an object is compared: its state, without what use alone or a copy would change."""
 
 import copy
 import functools
 import inspect
+import itertools
+import marshal
 import os
-from collections.abc import Callable, Iterable
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .. import _origins as origins
-from .adapters import modules, tokenizers
-from .reducer import Reducer
-from .slots import own_attributes
-from .steps import in_full
+from .._memory import foreign
+from .._process import identity
+from .adapters import arrays, jax_arrays, modules, tables, tensors, tokenizers
+from .pickling import in_full, own_attributes, slots_of
+from .reducer import SCALARS, Reducer
+from .regions import Elements, Region, view_bytes
 
 # Libraries set these on their own objects in the course of using or copying them.
 _TRACES_OF_USE = frozenset(
@@ -23,16 +29,17 @@ _TRACES_OF_USE = frozenset(
         "_output_capturing_hooks_installed",
         "_readonly",
         "_zero_grad_profile_name",
-        "cache",
-        "deprecation_warnings",
     }
 )
+_TRACES_IN_TOKENIZERS = ("cache", "deprecation_warnings")  # On any other object, a public name may be the user's.
 _HOOKS_OF_USE = "transformers.utils.output_capturing"
 
 
 def lasting_names(kind: type, names: Iterable[str]) -> tuple[str, ...]:
     """The attributes that are state, in a fixed order. Of a user's caches, only cached properties are known as such."""
-    is_librarys = origins.is_library_module(kind.__module__)
+    # The standard library's classes, such as `argparse.Namespace`, hold whatever the user puts there.
+    is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    is_librarys = origins.is_library_module(kind.__module__) and not is_standard
 
     def is_cache(name: str) -> bool:
         if is_librarys and (name in _TRACES_OF_USE or name.startswith("_dynamo") or _is_private_cache(name)):
@@ -95,6 +102,7 @@ def _of_compiled_module(module: Any, comparer: Comparer) -> object:
 def _of_tokenizer(tokenizer: Any, comparer: Comparer) -> object:
     """Transformers sets truncation and padding on the inner tokenizer at each call, so they are not state here."""
     state = tokenizers.packed(comparer.state_of(type(tokenizer), tokenizer.__getstate__()))
+    state = {name: value for name, value in state.items() if name not in _TRACES_IN_TOKENIZERS}
     if isinstance(state.get("_tokenizer"), origins.library_class("tokenizers", "Tokenizer")):
         state["_tokenizer"] = tokenizers.definition_of(state["_tokenizer"])
     return state
@@ -150,7 +158,7 @@ def _of_path(path: Any, comparer: Comparer) -> object:
     return os.fspath(path)
 
 
-_ESSENCES: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
+_FORMS: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
     ("enum", "Enum", _of_enum),
     ("types", "MethodType", _of_method),
     ("types", "BuiltinMethodType", _of_method),
@@ -172,9 +180,128 @@ _ESSENCES: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
 )
 
 
-def essence_for(kind: type) -> Callable[[Any, Comparer], object] | None:
+def form_for(kind: type) -> Callable[[Any, Comparer], object] | None:
     """None for a type whose reduction says it all."""
-    for module, name, essence in _ESSENCES:
+    for module, name, form in _FORMS:
         if issubclass(kind, origins.library_class(module, name)):
-            return essence
+            return form
     return None
+
+
+# It gives the elements, if they lie in memory, and whatever else there is to the array.
+Reader = Callable[[Any], tuple[Elements | None, object]]
+
+
+class NotDense(Exception):
+    """The tensor is made of other tensors, or has no memory. Its reduction says which."""
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_label(dtype: np.dtype[Any]) -> str:
+    return f"{dtype} {dtype.str}"
+
+
+def _of_numpy(original: Any) -> tuple[Elements | None, object]:
+    array, attributes = arrays.plain(original), arrays.attributes_of(original)
+    label = dtype_label(array.dtype)
+    if array.dtype.names:  # The padding between fields may hold anything.
+        return None, [label, array.shape, [array[name] for name in array.dtype.names], attributes]
+    if array.dtype.hasobject:
+        return None, [label, array.shape, array.ravel().tolist(), attributes]
+    return Elements(label, array.shape, lambda: array), attributes or None
+
+
+def _of_cupy(array: Any) -> tuple[Elements, object]:
+    return Elements(dtype_label(array.dtype), array.shape, lambda: array), own_attributes(array) or None
+
+
+def _of_tensor(tensor: Any) -> tuple[Elements, object]:
+    with tensors.without_overrides():
+        if not tensors.is_dense(tensor):
+            raise NotDense
+        elements = tensors.elements_of(tensor)
+        if tensors.wants_gradient(tensor):
+            elements = elements._replace(dtype=f"{elements.dtype} with a gradient")
+        return elements, tensors.attributes_of(tensor) or None
+
+
+def _of_region(region: Region) -> tuple[Elements, None]:
+    place = (region.address, region.nbytes, region.device, region.holder)
+    return Elements("bytes", (region.nbytes,), lambda: view_bytes(*place)), None
+
+
+def _of_buffer(buffer: Any) -> tuple[Elements, None]:
+    array = np.asarray(memoryview(buffer))
+    return Elements(dtype_label(array.dtype), array.shape, lambda: array), None
+
+
+def _of_other_array(value: Any) -> tuple[Elements, object]:
+    array = foreign.as_native(value, sys.modules.get("cupy", np))
+    if array is None:
+        raise TypeError("its elements cannot be read")
+    return _of_cupy(array)[0], None
+
+
+def reader_for(kind: type) -> Reader | None:
+    readers: tuple[tuple[str, str, Reader], ...] = (
+        ("numpy", "ndarray", _of_numpy),
+        ("cupy", "ndarray", _of_cupy),
+        ("torch", "Tensor", _of_tensor),
+        ("jax._src.array", "ArrayImpl", lambda array: (jax_arrays.elements_of(array), None)),
+        ("pyarrow", "Array", lambda column: (tables.elements_of(column), None)),
+        ("pyarrow", "ChunkedArray", lambda column: (tables.elements_of(column), None)),
+    )
+    for module, name, reader in readers:
+        if issubclass(kind, origins.library_class(module, name)):
+            return reader
+    if issubclass(kind, Region):
+        return _of_region
+    if kind in (bytearray, memoryview, pickle.PickleBuffer):
+        return _of_buffer
+    return _of_other_array if foreign.family_of(kind) else None
+
+
+_DEEPEST, _WIDEST = 3, 12
+_SPELLED_OUT = ("datetime", "decimal", "numpy", "pandas", "pathlib", "uuid")
+
+
+class SetOrder:
+    """Objects are told apart by a glimpse of their attributes, since following them could lead anywhere.
+
+    Members that look alike may come in either order. An unchanged set can then seem changed, but never the reverse.
+    """
+
+    def __init__(self, numbers: Mapping[int, int]) -> None:
+        self._numbers = numbers  # Of the objects that the traversal has met, by identity.
+        self._glimpses: dict[tuple[int, int], tuple[object, bytes]] = {}
+
+    def sorted(self, members: Any) -> list[Any]:
+        if SCALARS.issuperset(map(type, members)):
+            return sorted(members, key=_marshalled)
+        return sorted(members, key=lambda item: (self._glimpse(item, _DEEPEST), self._numbers.get(identity(item), -1)))
+
+    def _glimpse(self, value: Any, depth: int) -> bytes:
+        if type(value) in SCALARS:
+            return _marshalled(value)
+        if not depth:
+            return b""
+        key = (identity(value), depth)
+        if key not in self._glimpses:
+            self._glimpses[key] = (value, _marshalled([type(value).__qualname__, self._details(value, depth - 1)]))
+        return self._glimpses[key][1]
+
+    def _details(self, value: Any, depth: int) -> object:
+        kind = type(value)
+        if issubclass(kind, set | frozenset):
+            return sorted(self._glimpse(item, depth) for item in value) if len(value) <= _WIDEST else len(value)
+        if kind.__module__.partition(".")[0] in _SPELLED_OUT:
+            return str(value)
+        if callable(value) and kind.__module__ == "builtins":
+            return getattr(value, "__qualname__", None)
+        items = tuple.__iter__(value) if issubclass(kind, tuple) else (item for _, item in slots_of(value))
+        parts = itertools.chain(items, (own_attributes(value) or {}).values())
+        return [self._glimpse(part, depth) for part in itertools.islice(parts, _WIDEST)]
+
+
+def _marshalled(value: Any) -> bytes:
+    return marshal.dumps(value, 2)

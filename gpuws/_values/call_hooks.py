@@ -12,7 +12,7 @@ from .._process import lasting_state
 Listener = Callable[[object], None]  # It is given the call's first argument, or None.
 
 
-class _StandIn:
+class _Hooked:
     """It passes for the original, since code may ask `os.stat in os.supports_fd` or `isinstance(f, pa.OSFile)`."""
 
     def __init__(self, original: Any, import_name: str, listener: Listener) -> None:
@@ -60,15 +60,15 @@ def listening(owner: ModuleType | type, name: str, listener: Listener) -> Iterat
     the stand-in meanwhile, with `from module import name`, keeps a function that only passes its calls on.
     """
     home = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
-    stand_in = None
+    hooked = None
     try:
         with lasting_state()["lock"]:
-            stand_in = _StandIn(getattr(owner, name), f"{home}.{name}", listener)
-            setattr(owner, name, stand_in)
+            hooked = _Hooked(getattr(owner, name), f"{home}.{name}", listener)
+            setattr(owner, name, hooked)
         yield
     finally:
         with lasting_state()["lock"]:
-            if stand_in is not None:
-                stand_in.listener = None
-            while type(present := getattr(owner, name)) is _StandIn and present.listener is None:
+            if hooked is not None:
+                hooked.listener = None
+            while type(present := getattr(owner, name)) is _Hooked and present.listener is None:
                 setattr(owner, name, present.__wrapped__)

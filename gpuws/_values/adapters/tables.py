@@ -1,18 +1,64 @@
-"""Telling pandas which of its loaded tables lie on the same memory.
+"""Arrow's buffers, on which its arrays and pandas' text columns lie, and pandas' record of shared memory.
 
 A table and a selection from it share memory until either is written to. Pandas knows that from a list of weak
 references, which pickling drops. Without the list, a write to one table would change the other.
 """
 
+import importlib
 import operator
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import _origins as origins
+from ..._memory.backend import Array
 from ..._process import identity, once
-from ..slots import own_attributes
+from ..pickling import PROTOCOL, Reduction, Traversal, new_instance, own_attributes, rebuilder
+from ..regions import Elements, Region
+
+
+class ArrowRegion(Region):
+    __slots__ = ()
+
+    may_lie_in_skeleton = True
+
+
+def reduce_buffer(buffer: Any, traversal: Traversal) -> Reduction:
+    if not buffer.size or not buffer.is_cpu:
+        reduction: Reduction = buffer.__reduce_ex__(PROTOCOL - 1)
+        return reduction
+    return _buffer, (ArrowRegion(buffer, buffer.address, buffer.size, None), buffer.is_mutable)
+
+
+@rebuilder("arrow buffer")
+def _buffer(memory: Array, is_mutable: bool) -> Any:
+    view = memoryview(memory)
+    return importlib.import_module("pyarrow").py_buffer(view if is_mutable else view.toreadonly())
+
+
+def reduce_pandas_column(column: Any, traversal: Traversal) -> Reduction:
+    """Pandas' own pickling would join the chunks, and so copy all of a column's text each time."""
+    return new_instance, (type(column),), dict(vars(column))
+
+
+def elements_of(column: Any) -> Elements:
+    """An array or chunked array, read in a form that does not show how it was sliced or chunked."""
+
+    def read() -> Array:
+        arrow = sys.modules["pyarrow"]
+        chunks = getattr(column, "chunks", [column])
+        try:
+            whole = arrow.concat_arrays(chunks)
+        except (arrow.ArrowInvalid, arrow.ArrowNotImplementedError, arrow.ArrowCapacityError):
+            whole = column  # It has no chunks, or more text than one array can index.
+        table, sink = arrow.table([whole], names=[""]), arrow.BufferOutputStream()
+        with arrow.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return np.frombuffer(sink.getvalue(), np.uint8)
+
+    return Elements(str(column.type), (len(column),), read)
 
 
 class _Use(NamedTuple):
