@@ -118,12 +118,10 @@ class Blocks:
             self._housekeeper.start()
             return self._heap.allocate_together(sizes, card)
 
-    def allocate_apart(self, sizes: Sequence[int], card: str, park_dir: str | None) -> list[tuple[Span, Owner]]:
-        """Spans in a block that nothing else will share, so that it can be parked alone. With `park_dir`, it is."""
-        backend, size = self._backend().serving(card), self.size_for(sum(map(padded, sizes)))
-        device = backend.cards.index(card)
+    def allocate_apart(self, sizes: Sequence[int], create: Callable[[int], Block]) -> list[tuple[Span, Owner]]:
+        """Spans in a block that nothing else will share, so that it can be parked alone. `create(size)` makes it."""
         with uninterrupted():  # Making a parked block takes seconds, so it is done without the lock.
-            block = backend.create(size, device) if park_dir is None else backend.create_parked(size, device, park_dir)
+            block = create(self.size_for(sum(map(padded, sizes))))
             with self._lock.held():
                 self._housekeeper.start()
                 self._heap.count(block)

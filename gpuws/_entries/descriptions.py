@@ -154,12 +154,22 @@ def saved_facts(entry: Entry) -> Message:
 
 def checkpoint_facts(checkpoint: Checkpoint) -> Message:
     """All but its label, which changes, and its entries."""
-    return {name: getattr(checkpoint, name) for name in ("moment", "cell", "random_state", "non_finite")}
+    facts = {name: getattr(checkpoint, name) for name in ("moment", "cell", "random_state", "non_finite", "checksums")}
+    return facts | {"variables": sorted(checkpoint.variables), "notes": dict(checkpoint.notes)}
 
 
 def checkpoint_from(facts: Message, label: str, entries: list[Entry]) -> Checkpoint:
-    moment, cell = float(facts["moment"]), facts["cell"]
-    return Checkpoint(label, moment, cell, entries, dict(facts["random_state"]), dict(facts["non_finite"]))
+    return Checkpoint(
+        label,
+        float(facts["moment"]),
+        facts["cell"],
+        entries,
+        dict(facts["random_state"]),
+        dict(facts["non_finite"]),
+        tuple(facts.get("checksums", ())),
+        frozenset(facts.get("variables", ())),
+        dict(facts.get("notes", {})),
+    )
 
 
 def _torn_facts(entry: Entry) -> Message:

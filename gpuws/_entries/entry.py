@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -126,6 +126,18 @@ class Checkpoint(NamedTuple):
     entries: list["Entry"]  # They are in no ledger. Their members lie on the spans of the checkpoint's own entry.
     random_state: dict[str, Any]
     non_finite: dict[str, int]  # By entry and member, whether the worst that it holds is an infinity or a NaN.
+    checksums: tuple[int, ...] = ()  # Of each of its spans, if known. Checkpoints share the spans that are equal.
+    variables: frozenset[str] = frozenset()  # The names among `entries` that stand for ordinary variables.
+    notes: Mapping[str, Any] = {}  # Plain data, for whoever took an automatic one.
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether gpuws took it for its own ends. No label of the user's starts with a tilde."""
+        return self.label.startswith("~")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(span.nbytes for span in spans_of(self.entries))
 
 
 @dataclass(eq=False, slots=True)

@@ -246,19 +246,25 @@ class Store:
             entry.attached = facts
             self._ledger.touch(entry)
 
-    def add_checkpoint(
-        self, checkpoint: Checkpoint, memories: list[tuple[Span, Owner]], earlier: Entry | None
-    ) -> Entry:
-        """`earlier` is the retired checkpoint whose memory this one has taken over, if any."""
+    def add_checkpoint(self, checkpoint: Checkpoint) -> Entry:
+        """Its spans have owners. Other checkpoints may have some of them too, or have had them."""
         entry = checkpoint_entry(checkpoint)
-        owners = dict(memories)
         for member in entry.members:
-            member.held = owners[member.span]
+            member.held = member.span.owner()
         with self._lock.held():
             self._ledger.add(entry)
-            if earlier is not None:
-                self._ledger.hand_over(earlier, entry)
+            for other in self.entries_using(member.span for member in entry.members):
+                if not other.is_current:
+                    self._ledger.hand_over(other, entry)
             return entry
+
+    def add_waiting(self, entry: Entry) -> None:
+        """Admit a saved entry whose spans have owners, in place of any other of its name. It waits to be taken."""
+        with self._lock.held():
+            entry.state, entry.rescued = "waiting", not entry.kept
+            for member in entry.members:
+                member.held = member.span.owner() if entry.object else self.values.array_of(member)
+            self._add(entry)
 
     def relabel(self, entry: Entry, label: str) -> None:
         with self._lock.held():
@@ -357,6 +363,8 @@ class Store:
                 self._heap.discard(span)
             self._ledger.spans_dropped(never_mapped)
             self._ledger.strike_off(entry, operator.attrgetter("is_borrowed"))
+            if entry.checkpoint:  # What a later one shares is that one's from now on.
+                self._ledger.strike_off(entry, lambda member: len(self._ledger.users_of(member.span)) > 1)
 
     def free(self, names: Iterable[object], namespace: Namespace | None = None) -> list[Entry]:
         """Retire entries by name, and delete the variables in `namespace` that hold them."""

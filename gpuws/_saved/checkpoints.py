@@ -136,7 +136,7 @@ class Checkpoints:
         with self._store.transaction():
             if (displaced := self.find(checkpoint.label)) is not None:
                 self._store.relabel(displaced, checkpoint.label + EARLIER)
-            entry = self._store.add_checkpoint(checkpoint, memories, earlier)
+            entry = self._store.add_checkpoint(checkpoint)
             self._store.keeper.sync()
         return entry
 

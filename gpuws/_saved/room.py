@@ -8,7 +8,7 @@ from .._entries.intake import Memory, batches
 from .._entries.settings import WorkspaceSettings
 from .._errors import out_of_memory
 from .._memory import system
-from .._memory.backend import RAM_CARD
+from .._memory.backend import RAM_CARD, Block
 from .._memory.selection import LazyBackend
 from .._units import format_size
 
@@ -40,7 +40,15 @@ class Room:
         blocks = self._blocks
 
         def allocate(park_dir: str | None) -> list[Memory]:
-            return [each for part in batches(sizes) for each in blocks.allocate_apart(sizes[part], card, park_dir)]
+            backend = self._backend().serving(card)
+            device = backend.cards.index(card)
+
+            def create(size: int) -> Block:
+                return (
+                    backend.create(size, device) if park_dir is None else backend.create_parked(size, device, park_dir)
+                )
+
+            return [each for part in batches(sizes) for each in blocks.allocate_apart(sizes[part], create)]
 
         needed = sum(blocks.size_for(sum(sizes[part])) for part in batches(sizes))
         places = self._places(card, needed)[-1 if off_card else 0 :]
