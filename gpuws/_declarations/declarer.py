@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from .._entries import torn
 from .._entries.cluster import CAME_OUT_DIFFERENTLY, Cluster
 from .._entries.contents import Contents
 from .._entries.entry import Entry, Origin, OutOfDate
@@ -20,7 +21,6 @@ from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
 from .._units import as_word, format_list, plural
 from .._values import generators
-from .._workspace.reports import torn
 from . import file_reads, input_changes, object_rules, on_cluster, out_of_date, reuse
 from .declaration import Declaration, require_same_module
 from .input_changes import InputChanges, Watched

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from .._entries.entry import Entry, OutOfDate
 from .._entries.store import Store
-from .._values.holders.holder import Ranges
+from .._memory.ranges import Ranges
 from .inputs.declared_inputs import Survey, root_of
 
 

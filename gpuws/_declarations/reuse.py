@@ -8,10 +8,10 @@ from .._entries.contents import Contents
 from .._entries.entry import Entry, Namespace, OutOfDate
 from .._entries.stored_objects import held_by
 from .._memory.backend import Array
+from .._memory.ranges import Ranges
 from .._process import identity
 from .._units import format_list
 from .._values import conversion, generators
-from .._values.holders.holder import Ranges
 from . import object_rules
 from .declaration import Declaration
 from .inputs import file_stamps, signature

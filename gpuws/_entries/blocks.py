@@ -9,11 +9,11 @@ from .._errors import Error, out_of_memory
 from .._memory import system
 from .._memory.backend import RAM_CARD, Array, Block, Owner, bytes_layout
 from .._memory.heap import Heap, Span
+from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._memory.slabs import padded
 from .._process import uninterrupted
 from .._units import as_word
-from .._values.holders.holder import Ranges
 from .entry import Member
 from .housekeeping import Housekeeper
 from .keeper_link import KeeperLink

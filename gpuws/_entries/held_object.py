@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from .._declarations.inputs.signature import Signature
 from .._memory.heap import Span
+from .._memory.ranges import Ranges
 from .._process import identity
-from .._values.holders.holder import Ranges
 from .._values.members import Role
 from .._values.object_ids import Containers, times_held
 from .cluster import Spread

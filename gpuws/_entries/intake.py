@@ -13,11 +13,11 @@ import numpy as np
 from .._memory import pools
 from .._memory.backend import RAM_CARD, Array, Owner, bytes_layout
 from .._memory.heap import Span
+from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled
 from .._units import GiB, MiB, format_size
 from .._values.buffers import Buffer
-from .._values.holders.holder import Ranges
 from .._values.skeleton import Parts, Unstorable, put_together, take_apart
 from .entry import Member
 from .held_object import BufferFacts, CopyKey

@@ -9,13 +9,11 @@ from typing import Generic, NamedTuple, TypeVar
 from .._errors import Error, out_of_memory
 from .._memory import pools, system
 from .._memory.backend import Block, wait_until
+from .._memory.cupy_allocator import AllocatorHook
 from .._memory.selection import LazyBackend
 from .._process import renew_at_fork
 from .._units import MiB, format_list, format_size
-from .._workspace.reports.accounting import Accountant
-from .._workspace.reports.overview import Overview
 from .entry import Entry
-from .old_outputs import OldOutputs
 from .parking import Parking
 from .settings import WorkspaceSettings
 from .store import Store
@@ -38,7 +36,12 @@ class Need(NamedTuple, Generic[T]):
 
 
 class Ladder:
-    """`give_back` releases, without waiting for the device, all that has been dropped or left for later."""
+    """Its callers pass down the steps that they alone can take.
+
+    `give_back` releases, without waiting for the device, all that has been dropped or left for later.
+    `release_outputs` lets go of a device's large arrays that only old outputs hold, and says which.
+    `explain` gives the message for a request, its device, and what stood in the way of parking.
+    """
 
     def __init__(
         self,
@@ -46,20 +49,21 @@ class Ladder:
         store: Store,
         backend: LazyBackend,
         surroundings: Surroundings,
-        accountant: Accountant,
-        overview: Overview,
+        allocator: AllocatorHook,
         parking: Parking,
         give_back: Callable[[], None],
+        release_outputs: Callable[[int], str | None],
+        explain: Callable[[str, int, str | None], str],
     ) -> None:
         self._settings = settings
         self._store = store
         self._backend = backend
         self._surroundings = surroundings
-        self._accountant = accountant
-        self._overview = overview
+        self._allocator = allocator
         self._parking = parking
         self._give_back = give_back
-        self._outputs = OldOutputs(surroundings, accountant)
+        self._release_outputs = release_outputs
+        self._explain = explain
         self._climbing = threading.RLock()
         renew_at_fork(self, "_climbing")
 
@@ -83,7 +87,7 @@ class Ladder:
                 return result
         if done:
             self._surroundings.say(f"trying to make room for {need.what}: {'; '.join(done)}.")
-        raise out_of_memory(self._overview.no_room(need.what, need.device, obstacles[0] if obstacles else None))
+        raise out_of_memory(self._explain(need.what, need.device, obstacles[0] if obstacles else None))
 
     def make_room_for_cupy(self, attempt: Callable[[], T], nbytes: int) -> T:
         backend = self._backend()
@@ -140,13 +144,14 @@ class Ladder:
         return self._store.blocks.awaits_device() and not self._backend.fatal_error()
 
     def _cached_bytes(self, device: int) -> int:
-        return sum(use.used_bytes + use.cached_bytes for use in self._accountant.pool_use(device))
+        uses = pools.pool_use(device, self._allocator.users_allocator()) if self._backend().has_context(device) else []
+        return sum(use.used_bytes + use.cached_bytes for use in uses)
 
     def empty_caches(self, device: int, torch_too: bool = True) -> str | None:
         if not self._backend().has_context(device):
             return None
         before = self._cached_bytes(device)
-        pools.empty_cupy_caches(device, self._accountant.cupy_allocator())
+        pools.empty_cupy_caches(device, self._allocator.users_allocator())
         if torch_too:
             pools.empty_torch_cache()
         freed = before - self._cached_bytes(device)
@@ -159,19 +164,16 @@ class Ladder:
         # Ordinary arrays do not count towards `capacity`, so releasing outputs that hold them cannot bring the
         # workspace under it.
         if self._settings.release_history and (not need.in_workspace or self._device_shortfall(need) > 0):
-            released = self._outputs.release_large([device])
+            released = self._release_outputs(device)
         gc.collect()
         self._give_back()
         self.empty_caches(device)
         freed = before - self._held_bytes(device)
         return released or (f"collected {format_size(freed)} of garbage" if freed > 0 else None)
 
-    def release_traceback(self) -> None:
-        """Give the next cell the room that one which ran out of memory took."""
-        devices = list(self._backend().active_devices())
-        self._outputs.release_traceback(devices)
+    def collect_garbage(self) -> None:
         gc.collect()
-        for device in devices:
+        for device in self._backend().active_devices():
             self.empty_caches(device)
 
     def _held_bytes(self, *devices: int) -> int:
@@ -198,16 +200,13 @@ class Ladder:
         names = [entry.title for entry in self._store.entries_on(parked)]
         return f"parked {format_list(names)} ({format_size(sum(b.size for b in parked))})" if parked else None
 
-    def trim(self) -> int:
+    def trim(self, release_models: Callable[[], None]) -> int:
         """Run the rungs that cost the user nothing, release deleted models, and return the bytes given back."""
         devices = list(self._backend().active_devices())
         before, private_before = self._held_bytes(*devices), self._private_ram()
         self._surroundings.frontend.sweep()
-        if self._settings.release_history and (released := self._outputs.release_models()):
-            self._surroundings.say(f"{released}.")
-        gc.collect()
-        for device in devices:
-            self.empty_caches(device)
+        release_models()
+        self.collect_garbage()
         self._give_back()
         system.return_free_heap()
         private = private_before - self._private_ram()
@@ -215,5 +214,7 @@ class Ladder:
 
     def _private_ram(self) -> int:
         """On the host backend ordinary arrays are in no pool, so only the system can tell what they gave back."""
-        usage = self._accountant.usage() if self._backend().name == "host" else None
-        return usage.other if usage else 0
+        backend = self._backend()
+        if backend.name != "host":
+            return 0
+        return system.private_ram() - (0 if backend.shareable else self._store.blocks.device_bytes)

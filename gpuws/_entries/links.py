@@ -12,11 +12,11 @@ import xxhash
 
 from .._memory import foreign
 from .._memory.backend import Array
+from .._memory.ranges import Ranges
 from .._process import identity
 from .._values import object_ids
 from .._values.adapters import modules, tensors
 from .._values.digest import Digester, sum_of
-from .._values.holders.holder import Ranges
 from .._values.regions import place_of
 from .entry import Member
 

@@ -12,10 +12,10 @@ import threading
 from .._data.transfers import Transfers
 from .._errors import Error
 from .._memory.backend import IDLE_GRACE_SECONDS, Block
+from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._process import renew_at_fork, uninterrupted
 from .._units import format_list, format_size
-from .._values.holders.holder import Ranges
 from .entry import Entry, Namespace
 from .housekeeping import Housekeeper
 from .settings import WorkspaceSettings

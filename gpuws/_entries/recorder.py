@@ -15,12 +15,12 @@ from .. import _origins as origins
 from .._data.transfers import Transfers
 from .._errors import Error
 from .._memory.backend import IDLE_GRACE_SECONDS
+from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled, identity, renew_at_fork
 from .._units import format_list
 from .._values import code
 from .._values.definitions import follow_definitions
-from .._values.holders.holder import Ranges
 from .._values.skeleton import Unstorable
 from . import sharers
 from .entry import Entry, Namespace

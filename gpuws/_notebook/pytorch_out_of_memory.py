@@ -36,4 +36,5 @@ def explain_and_release(error: BaseException | None, runtime: Runtime) -> None:
         releases = runtime.settings.release_history and runtime.settings.reclaim
         print(runtime.overview.no_room_for_pytorch(backend.current_device(), releases))
         if releases:
-            runtime.ladder.release_traceback()
+            runtime.old_outputs.release_traceback(list(backend.active_devices()))
+            runtime.ladder.collect_garbage()

@@ -1,9 +1,9 @@
 """`%gpu restore`."""
 
 from .._declarations.results import Outcome
+from .._entries import torn
 from .._entries.entry import Namespace
 from .._units import format_list
-from .._workspace.reports import torn
 from .._workspace.runtime import Runtime
 from .._workspace.workspace import GPUWorkspace
 from .status_lines import MOST_LINES, status_line

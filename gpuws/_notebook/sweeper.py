@@ -17,10 +17,11 @@ from .._entries.entry import Entry, Member, Namespace, Variable
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
 from .._memory import foreign
+from .._memory.ranges import Ranges
 from .._process import renew_at_fork
 from .._units import format_list
 from .._values import conversion
-from .._values.holders.holder import QUICK_BUDGET, Ranges, still_holds
+from .._values.holders.holder import QUICK_BUDGET, still_holds
 from .._values.holders.reference_steps import is_one_of
 from .._workspace.reports.why import Why, can_be_found
 from .hidden_references import HiddenReferences

@@ -33,6 +33,7 @@ from .._saved.checkpoints import Checkpoints
 from .._saved.dumps import Dumps, Restored, passed_over_notice
 from .._saved.put_back import PutBack
 from .._values import generators
+from .old_outputs import OldOutputs
 from .reports.accounting import Accountant
 from .reports.overview import Overview
 from .reports.why import Why
@@ -62,8 +63,17 @@ class Runtime:
         self.overview = Overview(settings, store, backend, surroundings, self.accountant, self.transfers.pinned)
         self.why = Why(settings, store, surroundings)
         self.parking = Parking(settings, store, backend, surroundings, self.transfers, self.housekeeper)
+        self.old_outputs = OldOutputs(surroundings, self.accountant)
         self.ladder: Ladder = Ladder(
-            settings, store, backend, surroundings, self.accountant, self.overview, self.parking, self._give_back
+            settings,
+            store,
+            backend,
+            surroundings,
+            self.allocator,
+            self.parking,
+            self._give_back,
+            self.old_outputs.release_large,
+            self.overview.no_room,
         )
         self.placer = Placer(store.blocks, backend, self.transfers, self.ladder)
         self.intake = Intake(store, backend, self.ladder)
@@ -177,8 +187,12 @@ class Runtime:
         self.settle()
 
     def trim(self) -> int:
+        def release_models() -> None:
+            if self.settings.release_history and (released := self.old_outputs.release_models()):
+                self.surroundings.say(f"{released}.")
+
         self.transfers.pinned.make_room()
-        return self.ladder.trim()
+        return self.ladder.trim(release_models)
 
     def restore_dump(self, directory: str, names: Sequence[str], trust: bool) -> Restored:
         restored = self.dumps.restore(directory, names, trust)

@@ -11,13 +11,13 @@ from traitlets import observe, validate
 from .._data.loading import path_text
 from .._declarations.declaration import Declaration, paths_to_watch
 from .._declarations.inputs.declared_inputs import Survey
+from .._entries import torn
 from .._entries.entry import refuse_on_cluster, require_own
 from .._entries.settings import BadSetting, WorkspaceSettings
 from .._errors import Error, public
 from .._process import lasting_state, once
 from .._saved.checkpoints import checked_label
 from .._units import format_list
-from .reports import torn
 from .reports.snapshot import CheckpointInfo, Explanation, Snapshot, describe_checkpoint
 from .runtime import Runtime
 

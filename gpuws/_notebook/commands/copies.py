@@ -4,11 +4,12 @@ from argparse import Namespace as Arguments
 
 from ..._data.loading import path_text
 from ..._declarations.results import Outcome
+from ..._entries import torn
 from ..._errors import Error
 from ..._saved.checkpoints import EARLIER, checked_label
 from ..._units import format_list, format_size, printable
 from ..._workspace import files
-from ..._workspace.reports import plain_text, torn
+from ..._workspace.reports import plain_text
 from ..._workspace.reports.snapshot import describe_checkpoint
 from .. import callers
 from ..status_lines import MOST_LINES, status_line

@@ -6,9 +6,8 @@ from argparse import Namespace as Arguments
 from IPython.display import display
 
 from ..._declarations.results import Outcome
-from ..._saved import workspaces
 from ..._units import format_list, format_size, printable
-from ..._workspace.reports import readers
+from ..._workspace.reports import readers, workspaces
 from ..._workspace.reports.doctor import diagnose
 from .. import keep_lines, restore_lines, tables
 from ..status_lines import MOST_LINES, status_line

@@ -7,10 +7,11 @@ from ..._entries.frontend import TRACEBACK
 from ..._memory import foreign
 from ..._memory.adopted import AdoptedMemory
 from ..._memory.backend import Array, Backend, Block
+from ..._memory.ranges import Ranges
 from ..._process import identity
 from ..._units import MiB
 from ..._values.adapters import tensors
-from ..._values.holders.holder import Holder, Ranges, SearchScope, find_holders
+from ..._values.holders.holder import Holder, SearchScope, find_holders
 from .snapshot import VariableInfo
 
 T = TypeVar("T")

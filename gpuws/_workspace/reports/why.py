@@ -11,13 +11,13 @@ from ..._entries.surroundings import Surroundings
 from ..._errors import UnknownName, suggestion
 from ..._memory import foreign
 from ..._memory.heap import Span
+from ..._memory.ranges import Ranges
 from ..._units import as_word, format_list, format_size, printable, with_article
 from ..._values.holders.grouping import condensed
 from ..._values.holders.holder import (
     QUICK_BUDGET,
     Findings,
     Holder,
-    Ranges,
     find_holders,
     named_holder,
     near_modules,

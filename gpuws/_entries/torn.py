@@ -2,9 +2,9 @@
 
 import time
 
-from ..._entries.entry import Entry
-from ..._entries.store import Store
-from ..._units import as_word, format_age
+from .._units import as_word, format_age
+from .entry import Entry
+from .store import Store
 
 TORN = "possibly torn: the kernel died in a cell that used it, and what that cell added is lost"
 

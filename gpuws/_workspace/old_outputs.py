@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from .._entries.frontend import TRACEBACK
+from .._entries.surroundings import Surroundings
 from .._memory import foreign
 from .._memory.backend import Array
 from .._memory.foreign import Allocation
@@ -10,9 +12,7 @@ from .._process import identity
 from .._units import MiB, format_list, plural, with_article
 from .._values.holders.holder import find_holders, near_modules, new_search
 from .._values.holders.reference_search import Chain
-from .._workspace.reports.accounting import Accountant
-from .frontend import TRACEBACK
-from .surroundings import Surroundings
+from .reports.accounting import Accountant
 
 Chains = list[Chain[Allocation]]
 
@@ -30,8 +30,8 @@ class OldOutputs:
         self._surroundings = surroundings
         self._accountant = accountant
 
-    def release_large(self, devices: Collection[int]) -> str | None:
-        return self._release(self._on(devices), _large)
+    def release_large(self, device: int) -> str | None:
+        return self._release(self._on([device]), _large)
 
     def release_traceback(self, devices: Collection[int]) -> str | None:
         return self._release(self._on(devices), lambda chains: _large([c for c in chains if c.root.label == TRACEBACK]))

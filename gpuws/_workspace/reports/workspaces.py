@@ -1,12 +1,12 @@
 """Listing every workspace of this user on this machine."""
 
-from .._entries import descriptions, lending
-from .._errors import Error
-from .._keeper import client
-from .._keeper.client import HeldWorkspace
-from .._keeper.rendezvous import Unavailable
-from .._units import format_list, format_size
-from .._workspace.reports import plain_text
+from ..._entries import descriptions, lending
+from ..._errors import Error
+from ..._keeper import client
+from ..._keeper.client import HeldWorkspace
+from ..._keeper.rendezvous import Unavailable
+from ..._units import format_list, format_size
+from . import plain_text
 
 _COLUMNS = ("workspace", "process", "size", "entries", "attached")
 
