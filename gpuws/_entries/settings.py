@@ -100,6 +100,12 @@ def _days(value: Any) -> float | None:
     return days
 
 
+def _share(value: Any) -> float:
+    if not 0 <= (share := float(value)) <= 1:
+        raise ValueError
+    return share
+
+
 def _name(value: Any) -> str | None:
     if value is not None and (not isinstance(value, str) or len(value) > _LONGEST_NAME):
         raise ValueError
@@ -168,6 +174,13 @@ class WorkspaceSettings(Configurable):
         "a number of days, from 0 to 3650, or None",
         lambda: None,
         "How long work stays there. None keeps it until it is back or freed. With 0, nothing is written.",
+    )
+    checkpoint_budget = Setting(
+        "GPUWS_CHECKPOINT_BUDGET",
+        _share,
+        "a share of a cell's time, from 0 to 1",
+        lambda: 0.02,
+        "For how much of its time automatic checkpoints may stall a cell. 0 turns them off.",
     )
     pinned_limit = Setting(
         "GPUWS_PINNED_LIMIT",

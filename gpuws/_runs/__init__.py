@@ -1,0 +1,1 @@
+"""Protecting a cell while it runs: automatic checkpoints, and resuming."""
