@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -76,6 +77,20 @@ class Flag:
         while not self.is_set and (left := deadline - time.monotonic()) > 0:
             self._gate.acquire(timeout=min(left, _RECHECK_SECONDS))
         return self.is_set
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """An executor's thread would hold up the kernel's exit, so this is a daemon."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"{THREAD_PREFIX}background", daemon=True).start()
+    return future
 
 
 @contextmanager

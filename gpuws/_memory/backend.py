@@ -15,7 +15,7 @@ import numpy as np
 from .._errors import Error
 from .._units import MiB
 from .bus import Bus, Fence, PassedFence
-from .floats import Floats
+from .scans import Scan, Scanned
 
 Array: TypeAlias = Any  # A cupy.ndarray or a numpy.ndarray.
 
@@ -145,8 +145,8 @@ class Backend(ABC):
         """Make and map a block, or raise `OutOfMemory`. The caller must `release` it."""
 
     @abstractmethod
-    def create_parked(self, size: int, device: int, directory: str) -> Block:
-        """Like `create`, but the block lies where parked ones do from the start."""
+    def create_parked(self, size: int, device: int, directory: str | None) -> Block:
+        """Like `create`, but the block lies where parked ones do from the start. With no `directory`, that is RAM."""
 
     @abstractmethod
     def release(self, block: Block) -> None:
@@ -184,12 +184,20 @@ class Backend(ABC):
         """Make many copies within an idle device, each a target, a source and a size, and wait for them."""
 
     @abstractmethod
-    def largest_bits(self, device: int, memories: Sequence[Floats]) -> list[int]:
-        """For each piece of an idle device's memory, the largest of its numbers' bits without the sign."""
+    def scan(self, device: int, scans: Sequence[Scan]) -> list[Scanned]:
+        """Read many pieces of an idle device's memory at once. Their checksums are those that `checksum` gives."""
+
+    @abstractmethod
+    def start_scan(self, device: int, scans: Sequence[Scan], holder: object) -> Callable[[], list[Scanned]]:
+        """Like `scan`, but it goes on beside the user's work. The result waits for it. `holder` has the memory."""
 
     @abstractmethod
     def checksum(self, array: Array) -> int:
         """Digest the contents of a host or device array, in a way that is sensitive to position."""
+
+    def checksums(self, arrays: Sequence[Array]) -> list[int]:
+        """The same for many arrays, with one launch and one wait."""
+        return list(map(self.checksum, arrays))
 
     @abstractmethod
     def state(self, device: int) -> DeviceState: ...

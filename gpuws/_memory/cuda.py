@@ -19,7 +19,7 @@ from cuda.bindings import driver as cu
 
 from .._errors import Error
 from .._units import GiB
-from . import capabilities, captures, cuda_blocks, cuda_floats, cuda_questions, extras, nvml, system
+from . import capabilities, captures, cuda_blocks, cuda_questions, extras, nvml, system
 from .backend import RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner
 from .bus import Fence
 from .cuda_bus import CudaBus
@@ -27,9 +27,9 @@ from .cuda_checksum import Checksummer
 from .cuda_code import CudaCode
 from .cuda_context import Context, check
 from .fences import JointFence
-from .floats import Floats
 from .host import HostBackend, host_checksum
 from .pieces import piece_indices
+from .scans import Scan, Scanned
 
 _RAM_RESERVE = GiB  # Parked pages are locked, so the system must be left something to run in.
 
@@ -39,6 +39,7 @@ class _OpenDevice:
     context: Context
     memory: cuda_blocks.VirtualMemory
     checksum: Checksummer
+    background_stream: Any = None
 
 
 def _text(buffer: bytes) -> str:
@@ -161,7 +162,7 @@ class CudaBackend(Backend):
                 block.address = int(check(cu.cuMemAlloc(size)))
         return block
 
-    def create_parked(self, size: int, device: int, directory: str) -> Block:
+    def create_parked(self, size: int, device: int, directory: str | None) -> Block:
         block = Block(size, self.cards[device], device, parked=True)
         opened = self._open(device)
         with opened.context:
@@ -252,9 +253,32 @@ class CudaBackend(Backend):
                 check(cu.cuMemcpyDtoDAsync(target, source, nbytes, context.stream))
             check(cu.cuStreamSynchronize(context.stream))
 
-    def largest_bits(self, device: int, memories: Sequence[Floats]) -> list[int]:
+    def scan(self, device: int, scans: Sequence[Scan]) -> list[Scanned]:
         with self.using(device):
-            return cuda_floats.largest_bits(memories)
+            return self._open(device).checksum.launch(scans, in_background=False)()
+
+    def start_scan(self, device: int, scans: Sequence[Scan], holder: object) -> Callable[[], list[Scanned]]:
+        opened = self._open(device)
+        with self.using(device):
+            stream = opened.background_stream = opened.background_stream or opened.context.new_stream()
+            with stream:
+                fetch = opened.checksum.launch(scans, in_background=True)
+
+        def result(holder: object = holder) -> list[Scanned]:
+            with self.using(device), stream:
+                return fetch()
+
+        return result
+
+    def checksums(self, arrays: Sequence[Array]) -> list[int]:
+        by_device: dict[int, dict[int, Scan]] = {}
+        for position, array in enumerate(arrays if len(arrays) > 1 else ()):
+            if isinstance(array, cupy.ndarray) and (array.flags.c_contiguous or array.flags.f_contiguous):
+                by_device.setdefault(array.device.id, {})[position] = Scan(array.data.ptr, array.nbytes)
+        found: dict[int, Scanned] = {}
+        for device, scans in by_device.items():
+            found.update(zip(scans, self.scan(device, list(scans.values())), strict=True))
+        return [found[n].checksum if n in found else self.checksum(array) for n, array in enumerate(arrays)]
 
     def checksum(self, array: Array) -> int:
         if isinstance(array, np.ndarray):

@@ -13,12 +13,13 @@ import numpy as np
 import xxhash
 
 from .._errors import Error, OutOfMemory
+from .._process import in_background
 from .._units import format_size
-from . import floats, system
+from . import system
 from .backend import HOST_CARD, RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner, bytes_at
 from .bus import HostBus
-from .floats import Floats
 from .pieces import piece_indices
+from .scans import Scan, Scanned, scan_on_host
 
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
@@ -95,7 +96,11 @@ class HostBackend(Backend):
             raise OutOfMemory(f"The system refused {format_size(size)}: {error.strerror}.") from None
         return block
 
-    def create_parked(self, size: int, device: int, directory: str) -> Block:
+    def create_parked(self, size: int, device: int, directory: str | None) -> Block:
+        if directory is None:
+            block = self.create(size, device)
+            block.parked = True
+            return block
         block = Block(size, self.cards[device], device, parked=True)
         try:
             block.descriptor = _unnamed_file(directory)
@@ -175,8 +180,17 @@ class HostBackend(Backend):
         for target, source, nbytes in copies:
             ctypes.memmove(target, source, nbytes)
 
-    def largest_bits(self, device: int, memories: Sequence[Floats]) -> list[int]:
-        return [floats.largest_bits(bytes_at(address, nbytes), format) for address, nbytes, format in memories]
+    def scan(self, device: int, scans: Sequence[Scan]) -> list[Scanned]:
+        return [
+            scan_on_host(bytes_at(address, nbytes), format, bytes_at(target, nbytes) if target else None)
+            for address, nbytes, format, target in scans
+        ]
+
+    def start_scan(self, device: int, scans: Sequence[Scan], holder: object) -> Callable[[], list[Scanned]]:
+        def work(holder: object = holder) -> list[Scanned]:
+            return self.scan(device, scans)
+
+        return in_background(work).result
 
     def checksum(self, array: Array) -> int:
         return host_checksum(array if isinstance(array, np.ndarray) else array.get())

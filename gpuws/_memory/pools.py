@@ -96,6 +96,23 @@ def torch_reserved_bytes(device: int) -> int:
     return 0 if use is None else use.used_bytes + use.cached_bytes
 
 
+def torch_headroom(device: int) -> int:
+    """How much more than it has now PyTorch took at its peak."""
+    torch_cuda = _torch_cuda()
+    if torch_cuda is None or torch_hides_its_use():
+        return 0
+    reserved = torch_cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
+    return int(reserved["peak"] - reserved["current"])
+
+
+def torch_has_run_out(device: int) -> bool:
+    """Whether PyTorch has raised an out-of-memory error, even one that was caught."""
+    torch_cuda = _torch_cuda()
+    if torch_cuda is None or torch_hides_its_use():
+        return False
+    return bool(torch_cuda.memory_stats_as_nested_dict(device)["num_ooms"])
+
+
 def torch_has_graphs() -> bool:
     """Whether PyTorch may hold a captured CUDA graph, each of which has a private pool."""
     torch_cuda = _torch_cuda()

@@ -1,25 +1,24 @@
 """Finding NaNs and infinities, so that a run that has diverged does not replace its last good checkpoint."""
 
 from .._entries.entry import Entry, Member
-from .._memory import floats
+from .._memory import scans
 from .._memory.backend import Backend
 
 
 def non_finite_in(entries: list[Entry], backend: Backend) -> dict[str, int]:
     """The worst that each array or buffer holds, by its title. Those with only finite numbers are left out."""
-    by_place: dict[tuple[str, int], dict[floats.Floats, tuple[Entry, Member]]] = {}
+    by_place: dict[tuple[str, int], dict[scans.Scan, tuple[Entry, Member]]] = {}
     for entry in entries:
         for member in entry.members:
-            if format := floats.FORMATS.get(member.buffer.dtype if member.buffer else member.layout.dtype.name):
+            if format := scans.FORMATS.get(member.buffer.dtype if member.buffer else member.layout.dtype.name):
                 block = member.span.block
-                memory = floats.Floats(member.span.address + member.start, member.layout.nbytes, format)
+                memory = scans.Scan(member.span.address + member.start, member.layout.nbytes, format)
                 by_place.setdefault((block.card, block.device or 0), {}).setdefault(memory, (entry, member))
     found = {}
     for (card, device), users in by_place.items():
-        largest = backend.serving(card).largest_bits(device, list(users))
-        for (memory, user), bits in zip(users.items(), largest, strict=True):
-            if worst := floats.worst_of(bits, memory.format):
-                found[_title_of(*user)] = worst
+        for user, scanned in zip(users.values(), backend.serving(card).scan(device, list(users)), strict=True):
+            if scanned.worst:
+                found[_title_of(*user)] = scanned.worst
     return found
 
 
