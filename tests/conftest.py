@@ -121,6 +121,22 @@ def sh(request, tmp_path):
         _reset(shell)
 
 
+@pytest.fixture(scope="session")
+def forked_shells(shared_lab):
+    from forked import ForkedShells
+
+    harness.require("torch")
+    return ForkedShells(shared_lab)
+
+
+@pytest.fixture
+def forked(forked_shells, lab):
+    """A shell with PyTorch imported and a keeper of its own, which can be killed and started again in a moment."""
+    shell = forked_shells.start(lab)
+    yield shell
+    shell.stop()
+
+
 @pytest.fixture
 def ws():
     """This process's own workspace, for what needs no kernel. It must be left with nothing pinned."""

@@ -11,7 +11,12 @@ from harness import BACKEND, counts_whole_machine
 MOST_WORKERS = 14  # Each has two CUDA contexts or more, and more workers only lengthen the queue for the driver.
 FEW_CORES = 4
 # With few cores, the tests that use one of these fixtures go to one worker, so that it is started only once.
-SHARED_BY_ONE_WORKER = {"owner_and_reader": "sharing", "browser": "browser", "framework_kernel": "frameworks"}
+SHARED_BY_ONE_WORKER = {
+    "owner_and_reader": "sharing",
+    "browser": "browser",
+    "framework_kernel": "frameworks",
+    "forked_shells": "forked",
+}
 
 
 def _cores():

@@ -77,10 +77,10 @@ class Shell(CellRunner):
                 if str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")).startswith(str(directory)):
                     del sys.modules[name]
 
-    def attempt(self, code):
+    def attempt(self, code, cell_id=None):
         result = self._shell.recording = Result()
         with contextlib.redirect_stdout(io.StringIO()) as stdout, contextlib.redirect_stderr(io.StringIO()) as stderr:
-            self._shell.run_cell(textwrap.dedent(code).strip("\n"), store_history=True)
+            self._shell.run_cell(textwrap.dedent(code).strip("\n"), store_history=True, cell_id=cell_id)
         result.stdout, result.stderr = stdout.getvalue(), stderr.getvalue()
         return result
 
