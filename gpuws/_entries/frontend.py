@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import filterfalse
 
 from .._memory.backend import Array
-from .._values.holders.reference_search import Root
+from .._values.holders.search import Root
 from .entry import Namespace
 
 TRACEBACK = "the last traceback"  # The label of the hidden references that an error leaves.

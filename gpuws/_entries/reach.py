@@ -1,11 +1,10 @@
 """What a cell could get at, starting from the names in its text. Running none of the user's code."""
 
 import functools
-import gc
 import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,10 @@ from .. import _origins as origins
 from .._declarations.inputs.syntax import loaded_globals
 from .._memory import foreign
 from .._process import identity
-from .._values.holders.reference_steps import instance_dict, is_a
+from .._values.holders.links import instance_dict, is_a
+from .._values.holders.walk import QUICK_BUDGET, Walk
 
-_MOST_REFERENCES = 100_000  # Following more would take longer than recording a model.
 _REACHES_ANYTHING = frozenset({"eval", "exec", "globals", "locals", "get_ipython"})
-_LEAVES = frozenset(map(identity, (type(None), bool, int, float, complex, str, bytes, CodeType)))
 
 _globals_of = functools.lru_cache(maxsize=4096)(loaded_globals)
 
@@ -31,11 +29,12 @@ class Reach:
     is_unbounded: bool = False
 
 
-class _Walk:
-    def __init__(self, namespace: Mapping[str, Any], barriers: Iterable[object]) -> None:
+class _Follower:
+    """Goes through the user's functions, classes and modules, but not through a library's globals."""
+
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
         self.reach = Reach()
         self._namespace = namespace
-        self._seen = set(map(identity, barriers))
 
     def values_of(self, names: Iterable[str], scope: Mapping[str, Any]) -> list[Any]:
         is_notebook = scope is self._namespace or scope.get("__name__") == "__main__"
@@ -45,26 +44,16 @@ class _Walk:
         # A function that was made in a declaration has a few globals of its own, in front of the notebook's.
         return [scope.get(name, self._namespace.get(name) if is_notebook else None) for name in names]
 
-    def run(self, level: list[Any]) -> None:
-        budget = _MOST_REFERENCES
-        while level and not self.reach.is_unbounded:
-            kinds = {identity(kind): kind for kind in map(type, level[:budget])}
-            if len(level) > budget and not _LEAVES.issuperset(map(identity, map(type, level))):
-                self.reach.is_unbounded = True
-                return
-            if not kinds.keys() - _LEAVES:
-                return
-            budget -= len(level)
-            unseen = {identity(item): item for item in level if identity(type(item)) not in _LEAVES}
-            fresh = unseen.keys() - self._seen
-            self._seen |= fresh
-            self.reach.identities |= fresh
-            special = {key for key, kind in kinds.items() if _is_special(kind)}
-            items = [unseen[key] for key in fresh]
-            level = gc.get_referents(*(item for item in items if identity(type(item)) not in special))
-            level += [child for item in items if identity(type(item)) in special for child in self._children(item)]
+    def follow(self, values: list[Any], barriers: Iterable[object]) -> Reach:
+        if not self.reach.is_unbounded:
+            barriers = list(barriers)
+            walk = Walk(self._look_into, barriers)
+            walk.run([values], QUICK_BUDGET)  # Following more would take longer than recording a model.
+            self.reach.identities = walk.seen.difference(map(identity, [*barriers, values]))
+            self.reach.is_unbounded |= walk.is_partial
+        return self.reach
 
-    def _children(self, item: Any) -> Iterable[Any]:
+    def _look_into(self, item: Any) -> Iterable[Any]:
         kind = type(item)
         if kind is FunctionType:
             own = [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
@@ -82,30 +71,21 @@ class _Walk:
         return [item.base] if kind is np.ndarray else ()
 
 
-def _is_special(kind: type) -> bool:
-    return kind is FunctionType or is_a(kind, (type, ModuleType)) or foreign.holder_family_of(kind) is not None
-
-
 def reach_of_frames(frames: Iterable[FrameType], namespace: Mapping[str, Any], barriers: Iterable[object]) -> Reach:
     """What running code could get at, through its variables and the globals that it names."""
-    walk, roots = _Walk(namespace, barriers), list[Any]()
+    follower, roots = _Follower(namespace), list[Any]()
     for frame in frames:
-        roots += walk.values_of(_globals_of(frame.f_code), frame.f_globals)
+        roots += follower.values_of(_globals_of(frame.f_code), frame.f_globals)
         roots += list(frame.f_locals.values()) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else ()
-    walk.run(roots)
-    return walk.reach
+    return follower.follow(roots, barriers)
 
 
 def reach_of(names: set[str], namespace: Mapping[str, Any], barriers: Iterable[object]) -> Reach:
-    """It goes through the user's functions, classes and modules, but not through a library's globals."""
-    walk = _Walk(namespace, barriers)
-    walk.reach.is_unbounded = "vars" in names  # At the top of a cell, and only there, vars() gives the namespace.
-    walk.run(walk.values_of(names, namespace))
-    return walk.reach
+    follower = _Follower(namespace)
+    follower.reach.is_unbounded = "vars" in names  # At the top of a cell, and only there, vars() gives the namespace.
+    return follower.follow(follower.values_of(names, namespace), barriers)
 
 
 def reach_from(values: list[object]) -> Reach:
     """What these values lead to, as far as can be told quickly."""
-    walk = _Walk({}, ())
-    walk.run(values)
-    return walk.reach
+    return _Follower({}).follow(list(values), ())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from .._units import without_controls
-from .._values.holders.reference_search import Root
+from .._values.holders.search import Root
 from .cluster import Cluster
 from .entry import Entry, Namespace
 from .frontend import Frontend

@@ -11,7 +11,7 @@ from .._memory.adopted import AdoptedMemory
 from .._memory.idle import IdleWork
 from .._memory.selection import LazyBackend
 from .._process import once, renew_at_fork
-from .._values.holders.reference_search import Root
+from .._values.holders.search import Root
 from .._workspace.workspace import the_runtime
 from .launches import Launches
 

@@ -9,9 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from .._memory import foreign
 from .._memory.backend import Array
 from .._process import identity
-from .._values.holders.holder import SearchScope, new_search
-from .._values.holders.reference_search import Root
-from .._values.holders.reference_steps import is_one_of
+from .._values.holders.links import is_one_of
+from .._values.holders.search import Root, Search, SearchScope
 from . import history
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -49,7 +48,7 @@ class HiddenReferences:
         roots = [Root(str(index), value) for index, (value, _) in enumerate(slots)]
         arrays: set[int] = set()
         # A search follows only the shortest ways to an object, so a longer one shows in the next round.
-        while chains := new_search(self._scope, lambda array: wanted(array) or None).run(roots):
+        while chains := Search(self._scope).chains(roots, lambda array: wanted(array) or None):
             arrays.update(identity(chain.array) for chain in chains)
             found = {chain.root.label for chain in chains}
             for label in found:

@@ -20,7 +20,7 @@ from .._entries.frontend import TRACEBACK, copy_without
 from .._errors import is_own_frame
 from .._process import identity
 from .._values.code import Scope
-from .._values.holders.reference_steps import instance_dict, is_a
+from .._values.holders.links import instance_dict, is_a
 
 PLACEHOLDER = "<an array that gpuws has released>"
 
@@ -100,6 +100,11 @@ def _output_slots(shell: Any) -> Iterator[Slot]:
 
     for label, value, homes in by_value.values():
         yield Slot(label, _FORGET_OUTPUTS, value, functools.partial(release, value, homes))
+
+
+def left_by(result: Any) -> list[object]:
+    """What a cell has added to the hidden references."""
+    return [] if result is None else [each for each in (result.result, result.error_in_exec) if each is not None]
 
 
 class ShownVariables:

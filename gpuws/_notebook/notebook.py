@@ -13,7 +13,7 @@ from .._process import once
 from .._saved import on_disk
 from .._units import format_list, format_moment, format_size, printable
 from .._values import generators
-from .._values.holders.reference_search import Root
+from .._values.holders.search import Root
 from .._workspace.reports import plain_text
 from .._workspace.reports.snapshot import describe_checkpoint
 from .._workspace.runtime import Runtime
@@ -35,7 +35,9 @@ class Notebook(Frontend):
         self._runtime = runtime
         self._store = runtime.store
         self._hidden = HiddenReferences(shell, runtime.surroundings)
-        self._sweeper = Sweeper(runtime.settings, runtime.store, runtime.why, shell.user_ns, self._hidden, self.say)
+        self._sweeper = Sweeper(
+            runtime.settings, runtime.store, runtime.why, runtime.surroundings, shell.user_ns, self._hidden, self.say
+        )
         self._shown = history.ShownVariables(shell)
         self._unsaid: deque[str] = deque()
         # How many cells are running: %%capture and the like run one within another, and a profile loads the extension
@@ -158,7 +160,7 @@ class Notebook(Frontend):
         native.tend()
         self._shown.note(result)
         explain_and_release(result and result.error_in_exec, self._runtime)
-        self._sweeper.sweep(self._mentioned)
+        self._sweeper.sweep(self._mentioned, history.left_by(result))
         self._record()
 
     def _record(self) -> None:

@@ -10,8 +10,7 @@ from .._memory.backend import Array
 from .._memory.foreign import Allocation
 from .._process import identity
 from .._units import MiB, format_list, plural, with_article
-from .._values.holders.holder import find_holders, near_modules, new_search
-from .._values.holders.reference_search import Chain
+from .._values.holders.search import Chain, Search, module_roots, near_modules, variable_roots
 from .reports.accounting import Accountant
 
 Chains = list[Chain[Allocation]]
@@ -20,7 +19,7 @@ _SMALLEST_OUTPUT = MiB  # One is released only if its arrays come to this much.
 
 
 def _is_in_model(chain: Chain[Any]) -> bool:
-    return any(step.model_part for step in chain.steps)
+    return any(link.model_part for link in chain.links)
 
 
 class OldOutputs:
@@ -53,16 +52,13 @@ class OldOutputs:
         self, allocation_of: Callable[[Array], Allocation | None], choose: Callable[[Chains], Chains]
     ) -> str | None:
         surroundings = self._surroundings
-        chains = choose(new_search(surroundings, allocation_of).run(surroundings.hidden_roots()))
-        if not (candidates := {chain.found for chain in chains}):
+        chains = choose(Search(surroundings).chains(surroundings.hidden_roots(), allocation_of))
+        if not chains:
             return None
-
-        def candidate_of(array: Array) -> Allocation | None:
-            return allocation if (allocation := allocation_of(array)) in candidates else None
-
-        in_use = find_holders(surroundings, candidate_of, modules=near_modules(surroundings)).holders
-        unused = candidates - {allocation for allocation, _ in in_use}
-        chains = choose([chain for chain in chains if chain.found in unused])
+        variables = surroundings.variables()
+        visible = variable_roots(variables) + module_roots(variables, near_modules(surroundings))
+        in_use = set(map(foreign.allocation_of, Search(surroundings).arrays(visible)))
+        chains = choose([chain for chain in chains if chain.found not in in_use])
         wanted = {chain.found for chain in chains}
         if not wanted or not surroundings.frontend.release_hidden(lambda array: allocation_of(array) in wanted):
             return None
@@ -72,8 +68,8 @@ class OldOutputs:
 def _in_words(chains: Chains) -> str:
     models: dict[int, str] = {}
     for chain in filter(_is_in_model, chains):
-        step = next(step for step in chain.steps if step.model_part)
-        models[step.source] = with_article(step.source_name)
+        link = next(link for link in chain.links if link.model_part)
+        models[link.source] = with_article(link.source_name)
     loose = {chain.found for chain in chains} - {chain.found for chain in chains if _is_in_model(chain)}
     return format_list([*models.values(), *([plural(len(loose), "array")] if loose else [])], 3)
 

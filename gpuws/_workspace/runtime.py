@@ -60,8 +60,8 @@ class Runtime:
         self.adopted: AdoptedMemory = {}
         self.allocator = AllocatorHook(lambda attempt, nbytes: self.ladder.make_room_for_cupy(attempt, nbytes))
         self.accountant = Accountant(store, backend, surroundings, self.adopted, self.allocator)
-        self.overview = Overview(settings, store, backend, surroundings, self.accountant, self.transfers.pinned)
-        self.why = Why(settings, store, surroundings)
+        self.why = why = Why(settings, store, surroundings)
+        self.overview = Overview(settings, store, backend, surroundings, self.accountant, self.transfers.pinned, why)
         self.parking = Parking(settings, store, backend, surroundings, self.transfers, self.housekeeper)
         self.old_outputs = OldOutputs(surroundings, self.accountant)
         self.ladder: Ladder = Ladder(

@@ -303,6 +303,7 @@ class GPUWorkspace(WorkspaceSettings):
     def snapshot(self) -> Snapshot:
         """The workspace now, as immutable data that keeps no entry alive."""
         self._runtime.catch_up()
+        self._runtime.overview.find_holders()
         return self._runtime.overview.snapshot()
 
 

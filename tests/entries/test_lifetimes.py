@@ -211,7 +211,7 @@ def test_a_kept_array_outlives_its_name(k, meter):
 def test_keep_copies_an_ordinary_array_in_and_leaves_its_views_behind(k):
     k.run("a = xp.arange(4); view = a[:2]", "%gpu keep a", "a += 1")
     assert k.value("(a is ws['a'], row('a').kept, a.tolist(), view.tolist())") == (True, True, [1, 2, 3, 4], [0, 1])
-    assert "has been modified" in k.refusal("%gpu a = xp.zeros(4)")
+    assert "kept and has no declaration" in k.refusal("%gpu a = xp.zeros(4)")
 
 
 @pytest.mark.parametrize("shown", [False, True])
@@ -250,11 +250,8 @@ def test_gpuws_leaves_no_cycle_that_would_delay_a_drop(k, cell):
 
 
 COUNT_WORK = """
-Search = internals.search_class()
-work = []
+counting = internals.counting_searches(); work = counting.__enter__()
 def note(phase, info): work.append('collection') if phase == 'start' and info['generation'] == 2 else None
-def counted(self, *arguments, run=Search.run): return work.append('search') or run(self, *arguments)
-uncounted, Search.run = Search.run, counted
 gc.callbacks.append(note); gc.disable()
 """
 
@@ -266,9 +263,20 @@ def test_a_lingering_array_is_not_searched_for_on_every_cell(k, hold):
         k.run("pass", "n = 2", "a = a + 1", "a", "new = [1]", "del n")
         assert k.value("work") == []
     finally:
-        k.run("Search.run = uncounted; gc.callbacks.remove(note); gc.enable()")
+        k.run("counting.__exit__(None, None, None); gc.callbacks.remove(note); gc.enable()")
     k.run("del held")
     assert k.value("settled().arrays") == ()
+
+
+@pytest.mark.parametrize("cells", [["x", "del x"], ["del x", "peek()"], ["del x", "fail()"]], ids=" / ".join)
+def test_a_holder_that_lets_go_unnamed_leaves_nothing_to_hidden_references(k, meter, cells):
+    k.run(DECLARE, "box = [[x]]\ndef peek(): return box[0][0]\ndef forget(): box[0].clear()")
+    k.run("def fail():\n    part = peek()[:2]\n    1 / 0")
+    for cell in cells:
+        k.attempt(cell)
+    assert meter.arrays() == 1
+    k.run("forget()")
+    assert meter.arrays() == 0
 
 
 def test_a_destructor_in_a_cycle_can_still_read_its_array(k):

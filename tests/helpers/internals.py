@@ -164,13 +164,6 @@ def settings_class():
     return WorkspaceSettings
 
 
-def search_class():
-    """The class whose `run` method searches the heap for an array's holders."""
-    from gpuws._values.holders.reference_search import Search
-
-    return Search
-
-
 def leave():
     """Do what a kernel does when it is told to restart."""
     _runtime().leave()
@@ -200,17 +193,14 @@ def recorded_files(name):
 @contextlib.contextmanager
 def counting_searches():
     """Gives a list that gains the budget of each search for holders, or None if it has none."""
-    from gpuws._values.holders.reference_search import (
-        Search,  # The upgrade tests import this file beside the first release.
-    )
+    why = type(_runtime().why)
+    budgets, search = [], why.search
 
-    budgets, run = [], Search.run
-
-    def counted(search, roots, budget=None):
+    def counted(self, members, budget, *arguments, **keywords):
         budgets.append(budget)
-        return run(search, roots, budget)
+        return search(self, members, budget, *arguments, **keywords)
 
-    with mock.patch.object(Search, "run", counted):
+    with mock.patch.object(why, "search", counted):
         yield budgets
 
 

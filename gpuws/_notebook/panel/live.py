@@ -27,6 +27,7 @@ class LivePanel:
 
         self.closed = False
         self._notebook = notebook
+        self._overview = runtime.overview
         self._table_id = f"gpuws-table-{os.urandom(6).hex()}"
         self._tabled: list[tuple[str, ...]] | None = None  # What the static table lists, once there is one.
         self.widget = PanelWidget(self._table_id, self._stop)
@@ -71,6 +72,7 @@ class LivePanel:
 
     def _refresh(self) -> None:
         self._poller.note_published()
+        self._overview.find_holders()
         snapshot = self._publisher.publish(sure=True)
         if self._tabled is not None and plain_text.rows(snapshot) != self._tabled:
             self._show_table(snapshot, update=True)

@@ -1,1 +1,1 @@
-"""Finding the variables and objects that keep some memory alive."""
+"""Following references: to see what a cell can reach, and what holds some memory."""

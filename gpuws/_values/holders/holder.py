@@ -1,39 +1,20 @@
 """Who holds a piece of memory, as a path that the user can type and a line that lets it go."""
 
-import functools
 import inspect
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ... import _origins as origins
 from ..._memory import foreign
 from ..._memory.backend import Array
-from ..._process import identity, lasting_state
-from ..._units import is_name
-from .reference_search import Chain, Root, Search
-from .reference_steps import GONE, ModelPart, Step, instance_dict, take
+from ..._process import identity
+from ..._units import is_name, plural, with_article
+from .links import Link, ModelPart
+from .search import Chain, Search, SearchScope, module_roots, variable_roots
 
 T = TypeVar("T")
 
-QUICK_BUDGET = 100_000  # References; a few milliseconds.
-
-# These packages hold only IPython's hidden references, which are reported separately, or gpuws's own.
-_MACHINERY_PACKAGES = {"sys", "__main__", "gpuws", "IPython", "ipykernel"}
-
-
-class SearchScope(Protocol):
-    """Where a search for holders starts, and what it must keep out of."""
-
-    def variables(self) -> dict[str, Any]: ...
-
-    def hidden_roots(self) -> list[Root]: ...
-
-    def native_roots(self) -> list[Root]: ...
-
-    def machinery(self) -> list[object]: ...
+_MOST_APART = 3  # So many holders under one variable still get a line each.
 
 
 class Container(NamedTuple):
@@ -54,7 +35,7 @@ class Holder:
     release: str
     root: str = field(repr=False, compare=False)
     module: str | None = field(repr=False, compare=False)
-    steps: tuple[Step, ...] = field(repr=False, compare=False)
+    links: tuple[Link, ...] = field(repr=False, compare=False)
     hidden: bool = field(repr=False, compare=False)
     # Outermost first, and no further than the first module or optimizer, whose insides the user does not think of.
     containers: tuple[Container, ...] = field(default=(), repr=False, compare=False)
@@ -76,36 +57,6 @@ class Findings(NamedTuple, Generic[T]):
     skipped_variables: bool  # The budget did not cover them all.
 
 
-def _module_dicts() -> dict[str, dict[str, Any]]:
-    """Each search needs them all, and PyTorch alone brings thousands, so they are read the quickest safe way."""
-    is_module, members_of = functools.partial(type.__subclasscheck__, ModuleType), vars(ModuleType)["__dict__"].__get__
-    return {name: members_of(module) for name, module in list(sys.modules.items()) if is_module(type(module))}
-
-
-def near_modules(scope: SearchScope) -> set[str]:
-    """The modules in which the user may have put something: their own, and those that a variable names."""
-    named = {identity(value) for value in scope.variables().values() if type(value) is ModuleType}
-    files = {name: members.get("__file__") for name, members in _module_dicts().items()}
-    own = {name for name, file in files.items() if type(file) is str and not origins.is_library_file(file)}
-    return own | {name for name, module in list(sys.modules.items()) if identity(module) in named}
-
-
-def new_search(scope: SearchScope, match: Callable[[Array], T | None]) -> Search[T]:
-    return Search(match, [*_module_dicts().values(), sys.modules, *lasting_state().values(), *scope.machinery()])
-
-
-def _module_roots(variables: Mapping[str, Any], only: Iterable[str] | None) -> list[Root]:
-    aliases = {identity(value): name for name, value in variables.items() if type(value) is ModuleType}
-    dicts = _module_dicts()
-    return [
-        Root(aliases.get(identity(sys.modules.get(name)), name), dicts[name], module=name)
-        for name in (dicts if only is None else only)
-        if name in dicts
-        and name.partition(".")[0] not in _MACHINERY_PACKAGES
-        and dicts[name] is not dicts.get("__main__")
-    ]
-
-
 def find_holders(
     scope: SearchScope,
     match: Callable[[Array], T | None],
@@ -115,24 +66,18 @@ def find_holders(
     hidden: bool = False,
 ) -> Findings[T]:
     """Search from the variables, then from `modules` (by default all), then from hidden references."""
-    variables = scope.variables()
-    search = new_search(scope, match)
-    chains = search.run([Root(name, value) for name, value in variables.items()], budget)
-    skipped_variables = search.has_skipped
-    chains += search.run(_module_roots(variables, modules), budget)
+    variables, search = scope.variables(), Search(scope, budget)
+    chains = search.chains(variable_roots(variables), match)
+    skipped_variables = search.is_partial
+    chains += search.chains(module_roots(variables, modules), match)
     if hidden:
-        named, roots = {identity(chain.array) for chain in chains}, scope.hidden_roots()
-        chains += _through_aliases(chains, roots) + search.run(roots, budget)
-        chains += [c for c in search.run(scope.native_roots(), budget) if identity(c.array) not in named]
+        named = {identity(chain.array) for chain in chains}
+        search = Search(scope, budget)  # An old output may be the very object that a variable holds.
+        chains += search.chains(scope.hidden_roots(), match)
+        chains += [c for c in search.chains(scope.native_roots(), match) if identity(c.array) not in named]
     pairs = ((chain.found, _holder(chain, variables)) for chain in chains)
     distinct = {(holder, holder.array): (found, holder) for found, holder in pairs}
     return Findings(list(distinct.values()), skipped_variables)
-
-
-def _through_aliases(chains: list[Chain[T]], roots: list[Root]) -> list[Chain[T]]:
-    """A search enters an object once, so it would not tell that an old output is the same object as a variable."""
-    by_value = {identity(root.value): root for root in roots}
-    return [c._replace(root=root) for c in chains if c.steps and (root := by_value.get(identity(c.root.value)))]
 
 
 def _item_text(key: object) -> str:
@@ -144,30 +89,30 @@ def _item_text(key: object) -> str:
 def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
     root = chain.root
     path, release, inside = root.label, root.release or f"del {root.label}", None
-    attributes_of: Step | None = Step("vars", None, True, 0) if root.module else None
+    attributes_of: Link | None = Link("vars", None, True) if root.module else None
     in_private = False  # Taking something out of a library object's insides would wreck it.
     containers = _hidden_containers(chain, release) if root.release is not None else []
     prefix = f"import {root.module}; " if root.module and root.label not in variables else ""
-    for step in chain.steps if root.release is None else ():
+    for link in chain.links if root.release is None else ():
         if attributes_of is None and not (containers and containers[-1].model_part):
-            containers.append(Container(path, step.source_name, prefix + release, step.model_part))
-        if step.kind == "inside":
-            inside = step.key
+            containers.append(Container(path, link.source_name, prefix + release, link.model_part))
+        if link.kind == "inside":
+            inside = link.key
             break
-        if step.kind == "vars":
-            attributes_of = step
+        if link.kind == "vars":
+            attributes_of = link
             continue
-        settable = step.settable and (attributes_of is None or attributes_of.settable)
-        is_attribute = step.kind == "attribute" or attributes_of is not None
-        if is_attribute and isinstance(step.key, str) and is_name(step.key):
-            path += f".{step.key}"
+        settable = link.settable and (attributes_of is None or attributes_of.settable)
+        is_attribute = link.kind == "attribute" or attributes_of is not None
+        if is_attribute and isinstance(link.key, str) and is_name(link.key):
+            path += f".{link.key}"
         else:
-            path += (".__dict__" if is_attribute else "") + _item_text(step.key)
-        if is_attribute and step.key != "__class__" and str(step.key).startswith("_"):
-            in_private |= (attributes_of or step).of_library
+            path += (".__dict__" if is_attribute else "") + _item_text(link.key)
+        if is_attribute and link.key != "__class__" and str(link.key).startswith("_"):
+            in_private |= (attributes_of or link).of_library
         if settable and not in_private:
             # Deleting from a list would shift the other holders' indices.
-            release = f"{path} = None" if type(step.key) is int else f"del {path}"
+            release = f"{path} = None" if type(link.key) is int else f"del {path}"
         attributes_of = None
     if foreign.is_handle(chain.array) and inside is None and root.release is None:
         release = f"{path}.close()"
@@ -179,7 +124,7 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
         prefix + release,
         root.label,
         root.module,
-        chain.steps,
+        chain.links,
         root.release is not None,
         tuple(containers),
         (family.label, identity(chain.array)),
@@ -188,8 +133,8 @@ def _holder(chain: Chain[Any], variables: Mapping[str, Any]) -> Holder:
 
 def _hidden_containers(chain: Chain[Any], release: str) -> list[Container]:
     """A hidden reference is let go whole, so one container stands for all: the model if there is one."""
-    steps = [step for step in chain.steps if step.model_part] or chain.steps
-    return [Container(chain.root.label, step.source_name, release, step.model_part) for step in steps[:1]]
+    links = [link for link in chain.links if link.model_part] or chain.links
+    return [Container(chain.root.label, link.source_name, release, link.model_part) for link in links[:1]]
 
 
 def _describe(chain: Chain[Any], family: foreign.Family, path: str, inside: str | None) -> str:
@@ -205,15 +150,46 @@ def _describe(chain: Chain[Any], family: foreign.Family, path: str, inside: str 
     return f"{what} in a module's global" if chain.root.module else what
 
 
-def still_holds(holder: Holder, namespace: Mapping[str, Any], address: int, nbytes: int) -> bool:
-    """Follow a holder's path again, which costs far less than a search."""
-    if holder.hidden:
-        return False
-    module = sys.modules.get(holder.module or "")
-    value = instance_dict(module) if holder.module else namespace.get(holder.root, GONE)
-    for step in holder.steps:
-        if step.kind == "inside":
-            return identity(value) == step.source
-        value = take(value, step)
-    allocation = foreign.allocation_of(value)
-    return allocation is not None and address <= allocation.address < address + max(nbytes, 1)
+def _grouped(holders: Iterable[Holder], key: Callable[[Holder], Hashable]) -> list[list[Holder]]:
+    groups: dict[Hashable, list[Holder]] = {}
+    for holder in holders:
+        groups.setdefault(key(holder), []).append(holder)
+    return list(groups.values())
+
+
+def _as_one(holders: list[Holder], container: Container) -> Holder:
+    arrays, first = {holder.array for holder in holders}, holders[0]
+    noun = "tensor" if all(family == "PyTorch tensor" for family, _ in arrays) else "array"
+    what = f"{with_article(container.kind)} with {plural(len(arrays), noun)}"
+    return Holder(container.path, what, container.release, first.root, first.module, (), first.hidden, (container,))
+
+
+def _innermost_in_common(holders: list[Holder]) -> Container | None:
+    levels = zip(*(holder.containers for holder in holders), strict=False)
+    return next((level[0] for level in reversed(list(levels)) if len(set(level)) == 1), None)
+
+
+def _under_one_variable(holders: list[Holder], of_object: bool) -> list[Holder]:
+    lines: list[Holder] = []
+    for group in _grouped(holders, lambda holder: holder.model):
+        is_many = len({holder.path for holder in group}) > 1 or group[0].hidden
+        if group[0].model is not None and (of_object or is_many):
+            lines.append(_as_one(group, group[0].model))
+        else:
+            lines += dict.fromkeys(group)
+    is_many = len(lines) > _MOST_APART or (of_object and not all(line.model for line in lines))
+    container = _innermost_in_common(holders) if is_many else None
+    return lines if container is None else [_as_one(holders, container)]
+
+
+def condensed(holders: Iterable[Holder], of_object: bool = False) -> list[Holder]:
+    """Say many holders in one line: the model, rather than its 300 tensors.
+
+    `of_object` says that they hold the memory of an object, whose single arrays are of no interest.
+    """
+
+    def variable_of(holder: Holder) -> Hashable:
+        return holder.containers[0].path if holder.containers else holder
+
+    groups = _grouped(holders, variable_of)
+    return list(dict.fromkeys(line for group in groups for line in _under_one_variable(group, of_object)))

@@ -11,7 +11,8 @@ from ..._memory.ranges import Ranges
 from ..._process import identity
 from ..._units import MiB
 from ..._values.adapters import tensors
-from ..._values.holders.holder import Holder, SearchScope, find_holders
+from ..._values.holders.holder import Holder, find_holders
+from ..._values.holders.search import SearchScope
 from .snapshot import VariableInfo
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ def _role_of(array: Array, holder: Holder) -> str | None:
         return "parameters"
     if holder.model is not None and holder.model.model_part == "optimizer":
         return "optimizer state"
-    return "buffers" if any(step.key == "_buffers" for step in holder.steps[-2:]) else None
+    return "buffers" if any(link.key == "_buffers" for link in holder.links[-2:]) else None
 
 
 def _uses(found: list[tuple[Array, Holder]], ordinary: OrdinaryArrays) -> Iterator[tuple[_Use, Sighting]]:

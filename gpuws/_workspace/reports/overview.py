@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import heapq
 
 from ..._data.pinned import PinnedMemory
 from ..._entries.entry import Entry
@@ -24,7 +25,7 @@ from .snapshot import (
     describe,
     describe_checkpoint,
 )
-from .why import TRIM
+from .why import TRIM, HoldersOf, Why
 
 _LARGEST_SHOWN = 6
 _WHY_HINT = "%gpu why accounts for all the memory in use."
@@ -39,6 +40,7 @@ class Overview:
         surroundings: Surroundings,
         accountant: Accountant,
         pinned: PinnedMemory,
+        why: Why,
     ) -> None:
         self._settings = settings
         self._store = store
@@ -46,8 +48,21 @@ class Overview:
         self._surroundings = surroundings
         self._accountant = accountant
         self._pinned = pinned
+        self._why = why
+        self._holders: HoldersOf = {}
+        self._has_new_holders = False
         self._version = -1  # Of the store, when the entries were last described.
         self._arrays: tuple[ArrayInfo, ...] = ()
+
+    def find_holders(self) -> None:
+        """Search for what holds the entries that have lost their names, for later snapshots to show."""
+        with self._store.transaction():
+            dropped = {info.id for info in self._described() if info.dropped}
+            entries = [entry for entry in self._store.entries() if entry.id in dropped] if dropped else []
+        holders = self._why.near_holders(heapq.nlargest(plain_text.MOST_ROWS, entries, key=Entry.nbytes))
+        with self._store.transaction():
+            self._has_new_holders |= holders != self._holders
+            self._holders = holders
 
     def snapshot(self) -> Snapshot:
         """Report without waiting for anything. `arrays` is the same object while nothing changes."""
@@ -77,8 +92,9 @@ class Overview:
 
     def _described(self) -> tuple[ArrayInfo, ...]:
         """Only the entries that have changed since the last call are described again."""
-        if self._version != self._store.version:
-            known, version = {info.id: info for info in self._arrays}, self._version
+        if self._version != self._store.version or self._has_new_holders:
+            known = {info.id: info for info in self._arrays if not (info.dropped and self._has_new_holders)}
+            version, self._has_new_holders = self._version, False
             entries = self._store.entries()
             self._arrays = tuple((e.revision <= version and known.get(e.id)) or self.describe(e) for e in entries)
             if (cluster := self._surroundings.cluster) is not None:
@@ -87,7 +103,7 @@ class Overview:
         return self._arrays
 
     def describe(self, entry: Entry) -> ArrayInfo:
-        info = describe(entry, self._store.keeper.risk_to(entry))
+        info = describe(entry, self._store.keeper.risk_to(entry), self._holders)
         if self._store.is_on_disk(entry):
             info = dataclasses.replace(info, on_disk=True)
         if loans := readers.loans_of(self._store, entry):

@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from ..._entries.entry import Entry, Member
 from ..._entries.held_object import HeldObject
 from ..._memory.backend import DISK_CARD, RAM_CARD
-from ..._values.holders.grouping import condensed
-from ..._values.holders.holder import Holder
+from ..._values.holders.holder import Holder, condensed
 from .readers import LoanInfo
 
 Location = Literal["device", "host", "parked", "waiting", "pending", "cluster"]
@@ -32,7 +32,7 @@ class ArrayInfo:
     address: int | None
     location: Location
     kept: bool
-    holders: tuple[str, ...]  # Paths found by the last search. Empty while a magic's variable has it.
+    holders: tuple[str, ...]  # If its name is gone, the paths that a quick search finds to it.
     rescued: bool
     dropped: bool  # Its name is gone, but its memory is not back.
     parked: bool  # Also true of a waiting array that was parked.
@@ -176,14 +176,15 @@ def _as_object(info: ArrayInfo, held: HeldObject, members: list[Member]) -> Arra
     )
 
 
-def describe(entry: Entry, at_risk: str | None = None) -> ArrayInfo:
+def describe(
+    entry: Entry, at_risk: str | None = None, held_by: Mapping[Member, Iterable[Holder]] | None = None
+) -> ArrayInfo:
     """Call within a transaction, unless the caller holds the entry's value."""
     dropped, signature = entry.has_lost_name(), entry.origin.signature
-    shows_holders = dropped or not entry.is_bound()
 
     def info(id_: str, name: str, members: list[Member], inner: tuple[ArrayInfo, ...] | None) -> ArrayInfo:
         only = members[0] if inner is None else None
-        found = [holder for member in members for holder in member.holders] if shows_holders else []
+        found = [holder for member in members for holder in held_by.get(member, ())] if dropped and held_by else []
         holders = (holder.path for holder in condensed(found, of_object=entry.object is not None)) if found else ()
         return ArrayInfo(
             id=id_,

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable
+from typing import TypeAlias
 
 from ..._entries.cluster import Leftover
 from ..._entries.entry import Entry, Member
@@ -13,19 +14,13 @@ from ..._memory import foreign
 from ..._memory.heap import Span
 from ..._memory.ranges import Ranges
 from ..._units import as_word, format_list, format_size, printable, with_article
-from ..._values.holders.grouping import condensed
-from ..._values.holders.holder import (
-    QUICK_BUDGET,
-    Findings,
-    Holder,
-    find_holders,
-    named_holder,
-    near_modules,
-    new_search,
-)
-from ..._values.holders.reference_search import Root
+from ..._values.holders.holder import Holder, condensed, find_holders, named_holder
+from ..._values.holders.search import Root, Search, near_modules
+from ..._values.holders.walk import QUICK_BUDGET
 from . import cluster_rows, plain_text, readers
 from .snapshot import Explanation
+
+HoldersOf: TypeAlias = dict[Member, tuple[Holder, ...]]
 
 TRIM = "%gpu trim"
 
@@ -51,13 +46,21 @@ def can_be_found(entry: Entry, member: Member) -> bool:
     return not (member.buffer and member.buffer.is_copy) and (entry.is_current or not member.is_borrowed)
 
 
+def ranges_of(members: Iterable[Member]) -> Ranges[Span]:
+    return Ranges((member.span.address, member.span.nbytes, member.span) for member in members)
+
+
+def visible(holders: Iterable[Holder]) -> tuple[Holder, ...]:
+    return tuple(holder for holder in holders if not holder.hidden)
+
+
 class Why:
     def __init__(self, settings: WorkspaceSettings, store: Store, surroundings: Surroundings) -> None:
         self._settings = settings
         self._store = store
         self._surroundings = surroundings
 
-    def sharers(self, members: dict[Member, Entry]) -> dict[Member, tuple[Holder, ...]]:
+    def sharers(self, members: dict[Member, Entry]) -> HoldersOf:
         """The other entries that use each member's memory and are here to stay, where there are any."""
         found, as_holders = {}, dict[Entry, Holder | None]()
         with self._store.transaction():
@@ -69,27 +72,29 @@ class Why:
                     found[member] = holders
         return found
 
-    def search_holders(
-        self, members: list[Member], budget: int | None = None, modules: Iterable[str] | None = None
-    ) -> None:
-        """Find out what holds each of `members`, and note it there. A full search includes hidden references."""
-        self._note(members, self._search(members, budget, modules, hidden=budget is None))
-
-    def _search(
-        self, members: list[Member], budget: int | None, modules: Iterable[str] | None, hidden: bool
-    ) -> Findings[Span]:
-        ranges = Ranges((member.span.address, member.span.nbytes, member.span) for member in members)
-        return find_holders(self._surroundings, ranges.match, budget=budget, modules=modules, hidden=hidden)
+    def search(
+        self, members: Collection[Member], budget: int | None, modules: Iterable[str] | None, hidden: bool
+    ) -> tuple[HoldersOf, bool]:
+        """The holders of each member that has any, and whether some variable was too large for the budget."""
+        ranges = ranges_of(members)
+        findings = find_holders(self._surroundings, ranges.match, budget=budget, modules=modules, hidden=hidden)
+        by_span: dict[Span, list[Holder]] = {}
+        for span, holder in findings.holders:
+            by_span.setdefault(span, []).append(holder)
+        return {m: tuple(by_span[m.span]) for m in members if m.span in by_span}, findings.skipped_variables
 
     def _extent(self, deep: bool) -> tuple[int | None, set[str] | None]:
         """The budget of a search, and the modules that it covers."""
         return (None, None) if deep else (QUICK_BUDGET, near_modules(self._surroundings))
 
-    def _note(self, members: list[Member], findings: Findings[Span]) -> None:
-        by_span: dict[Span, list[Holder]] = {member.span: [] for member in members}
-        for span, holder in findings.holders:
-            by_span[span].append(holder)
-        self._store.note_holders({member: tuple(by_span[member.span]) for member in members})
+    def near_holders(self, entries: Iterable[Entry]) -> HoldersOf:
+        """What a quick look shows to be holding entries that have lost their names."""
+        members = {m: entry for entry in entries for m in entry.live_members() if can_be_found(entry, m)}
+        holders = self.sharers(members)
+        if sought := members.keys() - holders.keys():
+            for member, found in self.search(sought, *self._extent(deep=False), hidden=True)[0].items():
+                holders[member] = visible(found) or found
+        return holders
 
     def of_name(self, name: str, deep: bool = False) -> Explanation:
         """Explain every entry that has or had this name, and what an ordinary variable of this name holds or held."""
@@ -125,7 +130,7 @@ class Why:
         return self._answer(title, holders or [named_holder("a Dask collection", "derived from it", "")], None)
 
     def _of_ordinary(self, name: str, state: str, value: object, deep: bool) -> list[Explanation]:
-        chains = new_search(self._surroundings, foreign.allocation_of).run([Root(name, value)])
+        chains = Search(self._surroundings).chains([Root(name, value)], foreign.allocation_of)
         sizes = {chain.found.address: chain.found.nbytes for chain in chains}
         if not sizes:
             return []
@@ -134,7 +139,7 @@ class Why:
         findings = find_holders(self._surroundings, match, budget=budget, modules=modules, hidden=True)
         if not deep and (not findings.holders or (findings.skipped_variables and len(sizes) > 1)):
             findings = find_holders(self._surroundings, match, hidden=True)
-        holders = condensed((holder for _, holder in findings.holders), of_object=any(c.steps for c in chains))
+        holders = condensed((holder for _, holder in findings.holders), of_object=any(c.links for c in chains))
         if self._settings.release_history:
             holders = [dataclasses.replace(h, release=TRIM) if h.hidden and h.model else h for h in holders]
         title = f"{name} ({format_size(sum(sizes.values()))}, {state})"
@@ -145,26 +150,19 @@ class Why:
         members = {m: e for e in entries for m in e.live_members() if e.is_current or not m.is_borrowed}
         sharers = self.sharers(members)
         sought = [member for member, entry in members.items() if not entry.is_waiting and can_be_found(entry, member)]
-        is_partial = False
-        if sought:
-            findings = self._search(sought, *self._extent(deep), hidden=True)
-            seen = {span for span, holder in findings.holders if not holder.hidden}
-            if not deep and not all(m.span in seen or m in sharers or members[m].is_held for m in sought):
-                findings = self._search(sought, None, None, hidden=True)
-            self._note(sought, findings)
-            is_partial = findings.skipped_variables
-        answers = [self._of_entry(entry, sharers, is_partial) for entry in entries]
-        self._store.note_holders({m: found for m, found in sharers.items() if members[m].has_lost_name()})
-        return answers
+        found, is_partial = self.search(sought, *self._extent(deep), hidden=True) if sought else ({}, False)
+        if not deep and not all(visible(found.get(m, ())) or m in sharers or members[m].is_held for m in sought):
+            found, is_partial = self.search(sought, None, None, hidden=True)
+        return [self._of_entry(entry, found, sharers, is_partial) for entry in entries]
 
-    def _of_entry(self, entry: Entry, sharers: dict[Member, tuple[Holder, ...]], is_partial: bool) -> Explanation:
+    def _of_entry(self, entry: Entry, found: HoldersOf, sharers: HoldersOf, is_partial: bool) -> Explanation:
         state = entry.state if not entry.is_current else "deleted" if entry.has_lost_name() else None
         title = f"{printable(entry.name)} ({format_size(entry.nbytes())}{f', {state}' if state else ''})"
         title = cluster_rows.title(entry.name, entry.spread, self._surroundings.cluster) if entry.spread else title
         members = [member for member in entry.live_members() if entry.is_current or not member.is_borrowed]
         if not members and not (entry.object and entry.is_current):
             return Explanation(f"{title} is pending: it goes back when earlier device work ends.")
-        holders = [holder for member in members for holder in member.holders]
+        holders = [holder for member in members for holder in found.get(member, ())]
         if entry.is_dict and entry.is_bound():  # One line for the variable, rather than one for each member.
             own = named_holder(entry.name, "the dict", f"del {entry.name}")
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
@@ -179,7 +177,7 @@ class Why:
                 holders = [*(holder for holder in holders if holder.root != sharer.root or holder.module), sharer]
         # IPython's hidden references are then released automatically, so the user need not be told how.
         if self._settings.release_history:
-            holders = [holder for holder in holders if not holder.hidden] or holders
+            holders = list(visible(holders)) or holders
         if entry.is_held:
             what = "waiting" if entry.is_waiting else "kept" if entry.kept else "restored"
             holders.append(named_holder("the workspace", what, f"%gpu free {as_word(entry.name)}", hidden=True))
@@ -191,7 +189,7 @@ class Why:
             return Explanation(f"{title}: {_NOT_FOUND}{self._graph_hint()}")
         table = [("", holder.path, holder.what, holder.release) for holder in holders[:_MOST_HOLDERS_SHOWN]]
         first = holders[0]
-        is_one_model = len(holders) == 1 and first.model is not None and not first.steps
+        is_one_model = len(holders) == 1 and first.model is not None and not first.links
         only = f" {first.path}" if is_one_model and not title.startswith(f"{first.path} (") else ""
         lines = [f"{printable(f'{title} is held by{only}')}:", plain_text.aligned(table)]
         lines += [f"  and {len(holders) - len(table)} more"] if len(holders) > len(table) else []

@@ -1,4 +1,4 @@
-"""Spelling and following one reference, through built-in descriptors only, so that no user code runs."""
+"""Spelling one reference, through built-in descriptors only, so that no user code runs."""
 
 import collections
 import gc
@@ -11,8 +11,6 @@ from ... import _origins as origins
 from ..._process import identity
 from ..adapters import modules
 
-GONE = object()
-
 ModelPart = Literal["module", "optimizer"]
 
 _SAFE_GETTERS = {"cell_contents", "__defaults__", "__kwdefaults__", "__traceback__", "args"}
@@ -24,15 +22,15 @@ _name_of = vars(type)["__name__"].__get__
 _members_of = vars(type)["__dict__"].__get__
 
 
-class Step(NamedTuple):
-    """From an object to one that it refers to. An `inside` step has no spelling in Python."""
+class Link(NamedTuple):
+    """From an object to one that it refers to. An `inside` link has no spelling in Python."""
 
     kind: Literal["item", "attribute", "vars", "inside"]
     key: Any
     settable: bool
-    source: int  # The identity of the object that it starts from.
-    of_library: bool = False  # Whether that object's class is a library's.
-    source_name: str = ""  # The name of that class.
+    of_library: bool = False  # Whether the class of the object that it starts from is a library's.
+    source: int = 0  # That object's identity.
+    source_name: str = ""  # The name of its class.
     model_part: ModelPart | None = None
 
 
@@ -56,7 +54,7 @@ def instance_dict(value: object) -> dict[str, Any] | None:
     return None
 
 
-def fields_of(value: object) -> Iterator[tuple[str, object]]:
+def _fields_of(value: object) -> Iterator[tuple[str, object]]:
     """Slots, and the fields of built-in types such as a function's closure."""
     for base in _bases_of(type(value)):
         for name, descriptor in _members_of(base).items():
@@ -82,54 +80,45 @@ def is_library_class(kind: type) -> bool:
     return type(module) is str and origins.is_library_module(module)
 
 
-def class_name(value: object) -> str:
-    return str(_name_of(type(value)))
-
-
-def steps_to(parent: Any, wanted: set[int]) -> list[tuple[int, Step]]:
+def links_to(parent: Any, wanted: set[int]) -> list[tuple[int, Link]]:
     """Spell each reference from `parent` to a wanted object. It must refer to all of them."""
-    steps = list(_spelled_steps(parent, wanted))
-    inside = Step("inside", class_name(parent), False, identity(parent))
-    steps += [(child, inside) for child in wanted - {child for child, _ in steps}]
+    links, name = list(_spelled_links(parent, wanted)), str(_name_of(type(parent)))
+    links += [(child, Link("inside", name, False)) for child in wanted - {child for child, _ in links}]
     part: ModelPart | None = "module" if modules.is_module(parent) else None
     part = "optimizer" if modules.is_optimizer(parent) else part
-    return [(child, step._replace(source_name=inside.key, model_part=part)) for child, step in steps]
+    return [(child, link._replace(source=identity(parent), source_name=name, model_part=part)) for child, link in links]
 
 
-def _spelled_steps(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Step]]:
-    kind, source = type(parent), identity(parent)
+def _spelled_links(parent: Any, wanted: set[int]) -> Iterator[tuple[int, Link]]:
+    kind = type(parent)
 
     def among(children: Iterable[object]) -> Iterator[bool]:
         return map(wanted.__contains__, map(identity, children))
 
     for base in (list, tuple, collections.deque):
         if is_a(kind, base):
-            for index in list(compress(count(), among(base.__iter__(parent)))):
-                yield (
-                    identity(base.__getitem__(parent, index)),
-                    Step("item", index, base is not tuple, source),
-                )
+            items = list(base.__iter__(parent))
+            for index in compress(count(), among(items)):
+                yield identity(items[index]), Link("item", index, base is not tuple)
     if is_a(kind, dict):
         for key, child in list(compress(dict.items(parent), among(dict.values(parent)))):
             if _is_literal(key):
-                yield identity(child), Step("item", key, True, source)
+                yield identity(child), Link("item", key, True)
     if is_one_of(kind, (list, tuple, dict)):
         return
     of_library = kind is not type and is_library_class(kind)
     settable = kind is not CellType and not _is_frozen(kind)
     if (attributes := instance_dict(parent)) is not None:
         if identity(attributes) in wanted:
-            yield identity(attributes), Step("vars", None, settable, source, of_library)
+            yield identity(attributes), Link("vars", None, settable, of_library)
         for name, child in list(compress(attributes.items(), among(attributes.values()))):
-            yield identity(child), Step("attribute", name, settable, source, of_library)
-    for name, child in fields_of(parent):
+            yield identity(child), Link("attribute", name, settable, of_library)
+    for name, child in _fields_of(parent):
         if identity(child) in wanted and child is not attributes:
-            yield (
-                identity(child),
-                Step("attribute", name, settable and _class_member(kind, "__slots__") is not None, source, of_library),
-            )
+            is_slot = _class_member(kind, "__slots__") is not None
+            yield identity(child), Link("attribute", name, settable and is_slot, of_library)
     if identity(kind) in wanted:
-        yield identity(kind), Step("attribute", "__class__", False, source)
+        yield identity(kind), Link("attribute", "__class__", False)
 
 
 def _class_member(kind: type, name: str) -> Any:
@@ -138,21 +127,3 @@ def _class_member(kind: type, name: str) -> Any:
 
 def _is_frozen(kind: type) -> bool:
     return bool(getattr(_class_member(kind, "__dataclass_params__"), "frozen", False))
-
-
-def take(value: Any, step: Step) -> Any:
-    """What the step leads to now, or `GONE`."""
-    if step.kind == "vars":
-        return instance_dict(value)
-    if step.kind == "attribute":
-        attributes = instance_dict(value) or {}
-        if step.key in attributes:
-            return attributes[step.key]
-        return type(value) if step.key == "__class__" else dict(fields_of(value)).get(step.key, GONE)
-    for base in (dict, list, tuple, collections.deque):
-        if is_a(type(value), base):
-            try:
-                return dict.get(value, step.key, GONE) if base is dict else base.__getitem__(value, step.key)
-            except (IndexError, TypeError):
-                break
-    return GONE
