@@ -52,8 +52,7 @@ def _array_facts(blocks: dict[str, Message], record: Message) -> dict[str, Any]:
 
 def _stored_facts(settings: WorkspaceSettings, stored: Stored) -> dict[str, Any]:
     entry = stored.entry
-    # Its outline is what the keeper would be told, so that the row is the same as when it was in memory.
-    outline = json.loads(descriptions.with_attachment(entry, descriptions.Attachment("", b"")).text)
+    shape, dtype = descriptions.shape_and_dtype(entry)
     return {
         "name": entry.title,
         "nbytes": entry.nbytes(),
@@ -61,8 +60,8 @@ def _stored_facts(settings: WorkspaceSettings, stored: Stored) -> dict[str, Any]
         "rescued": entry.rescued,
         "waiting": True,
         "expires": stored.note.expiry(settings),
-        "shape": outline["shape"],
-        "dtype": outline["dtype"],
+        "shape": shape,
+        "dtype": dtype,
         "parked": False,
         "cards": [],
         "directory": stored.note.directory,

@@ -10,8 +10,8 @@ from .._data.mover import Pair
 from .._data.stored import is_stored
 from .._data.transfers import Transfers
 from .._entries.blocks import Blocks
+from .._entries.entry import Member
 from .._entries.ladder import Ladder, Need
-from .._entries.store import Placed
 from .._errors import out_of_memory
 from .._memory import pools, system
 from .._memory.backend import Array, Backend, Block, Layout, Owner, layout_of
@@ -64,22 +64,23 @@ class Placement:
         if self._scratch is not None:
             self._scratch.retire_spares()
 
-    def place(self, sources: dict[str, dict[Key, Array]]) -> dict[str, list[Placed]]:
+    def place(self, sources: dict[str, dict[Key, Array]]) -> dict[str, list[Member]]:
         """Empties each of `sources`: an array can be taken over where it lies only if nothing else refers to it."""
         self._refuse_if_hopeless(list(sources), [a.nbytes for group in sources.values() for a in group.values()])
-        placed: dict[str, list[Placed]] = {name: [] for name in sources}
+        placed: dict[str, list[Member]] = {name: [] for name in sources}
         uploads: list[Pair] = []  # They go in one transfer, which keeps the bus full over many small arrays.
         for name, group in sources.items():
             for key in list(group):
                 layout = group[key].layout if is_stored(group[key]) else layout_of(group[key])
                 span, owner = self._house(name, [group.pop(key)], layout, uploads)
-                array = self._backend.wrap(owner, span.address, self._device, layout)
-                placed[name].append(Placed(key, layout, span, array))
+                placed[name].append(Member(key, layout, span, None, held=owner))
         if uploads:
             self._transfers.copier.mover.upload(uploads, f"loading {', '.join(sources)}")
         # Taking a checksum also waits until the array has been written.
-        checksum = self._backend.checksum
-        return {name: [p._replace(checksum=checksum(p.array)) for p in group] for name, group in placed.items()}
+        for members in placed.values():
+            for member in members:
+                member.checksum = self._backend.checksum(self._blocks.view(member.span))
+        return placed
 
     def claim(self, address: int, nbytes: int) -> tuple[Span, Owner] | None:
         """Make a buffer of an object the workspace's where it lies, if this evaluation gave it a block of its own."""

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
-from .._entries.entry import Entry, Origin, OutOfDate
-from .._entries.held_object import HeldObject, Lineage
+from .._entries.entry import Entry, Member, Origin, OutOfDate
 from .._entries.intake import Housed, Intake
 from .._entries.recorder import Recorder, footprint_of, left_out_notice, recording_of
-from .._entries.store import Placed, Store
+from .._entries.recording import Lineage
+from .._entries.store import Store
 from .._entries.surroundings import Surroundings
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled
@@ -36,7 +36,7 @@ class Result(NamedTuple):
     """One name's value, in the workspace's memory but not yet an entry."""
 
     name: str
-    content: list[Placed] | NewObject
+    content: list[Member] | NewObject
     warnings: tuple[str, ...] = ()
 
 
@@ -102,18 +102,12 @@ class Results:
         """`modified` are the names whose contents no declaration would give."""
         store, outcomes = self._store, []
         origin = origin._replace(cell=self._surroundings.frontend.cell)
-        held = {name: _held_object(new) for name, new, _ in results if isinstance(new, NewObject)}
+        entries = [_entry_for(result, origin, result.name in modified) for result in results]
         with store.transaction():
-            for name, content, warnings in results:
+            for entry, (name, content, warnings) in zip(entries, results, strict=True):
                 out_of_date.note_replacement(store, store.entry(name))
-                if isinstance(content, NewObject):
-                    members = content.housed.members
-                    entry = store.add_object(name, content.value, held[name], members, origin, declaration.keep)
-                else:
-                    arrays = [each._replace(checksum=None) for each in content] if name in modified else content
-                    entry = store.add(name, arrays, origin, declaration.keep)
-                if state is not None:
-                    store.set_out_of_date(entry, state)
+                entry.kept, entry.out_of_date = declaration.keep, state
+                store.add(entry, content.value if isinstance(content, NewObject) else None)
                 outcomes.append(Outcome(entry, store.take(entry, declaration.namespace), status, warnings))
             self._recorder.note_taken([outcome.entry for outcome in outcomes], declaration.namespace)
             store.keeper.sync()
@@ -125,5 +119,11 @@ def _object_result(name: str, value: object, housed: Housed, was_asked_for: bool
     return Result(name, new, (left_out_notice(left_out),) if left_out else ())
 
 
-def _held_object(new: NewObject) -> HeldObject:
-    return HeldObject(recording_of(new.value, new.housed), new.lineage, footprint=footprint_of(new.housed))
+def _entry_for(result: Result, origin: Origin, is_modified: bool) -> Entry:
+    name, new, _ = result
+    if isinstance(new, NewObject):
+        recording, footprint = recording_of(new.value, new.housed), footprint_of(new.housed)
+        return Entry(name, new.housed.members, origin, recording, new.lineage, footprint=footprint)
+    for member in new if is_modified else ():
+        member.checksum = None
+    return Entry(name, new, origin)

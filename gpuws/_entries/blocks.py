@@ -1,14 +1,13 @@
 """The workspace's memory, for those who place, move or count it. Each method takes the store's lock."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .._errors import Error, out_of_memory
 from .._memory import system
 from .._memory.backend import RAM_CARD, Array, Block, Owner, bytes_layout
-from .._memory.heap import Heap, Span
+from .._memory.heap import Span
 from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._memory.slabs import padded
@@ -18,7 +17,6 @@ from .entry import Member
 from .housekeeping import Housekeeper
 from .keeper_link import KeeperLink
 from .ledger import Ledger
-from .lock import StoreLock
 
 
 class Totals(NamedTuple):
@@ -28,23 +26,10 @@ class Totals(NamedTuple):
     ram_bytes: int
 
 
-def new_descriptor(backend: LazyBackend, block: Block) -> int:
-    """A descriptor to send to the keeper. The caller closes it."""
-    return backend().serving(block.card).export(block) if block.descriptor is None else os.dup(block.descriptor)
-
-
 class Blocks:
-    def __init__(
-        self,
-        lock: StoreLock,
-        heap: Heap,
-        ledger: Ledger,
-        link: KeeperLink,
-        backend: LazyBackend,
-        housekeeper: Housekeeper,
-    ) -> None:
-        self._lock = lock
-        self._heap = heap
+    def __init__(self, ledger: Ledger, link: KeeperLink, backend: LazyBackend, housekeeper: Housekeeper) -> None:
+        self._lock = ledger.lock
+        self._heap = ledger.heap
         self._ledger = ledger
         self._link = link
         self._backend = backend

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-SPREAD_VERSION = 1
 CAME_OUT_DIFFERENTLY = "chunks that were lost came out differently when they were computed again"
 
 
@@ -18,14 +17,7 @@ class Spread(NamedTuple):
     backend: str  # The workers'.
     recipes: Mapping[str, str]  # By id, the encoded graphs that make it and the cluster arrays that it was made from.
     checksum: int | None = None  # The sum of the chunks' checksums, as declared.
-    version: int = SPREAD_VERSION
-
-    @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> "Spread":
-        if fields[-1] != SPREAD_VERSION:
-            raise ValueError("a later release stored this")
-        spread = cls(*fields)
-        return spread._replace(shape=tuple(spread.shape), recipes=dict(spread.recipes))
+    version: Literal[1] = 1
 
 
 class Share(NamedTuple):

@@ -14,9 +14,8 @@ from .._values.regions import place_of
 from .._values.skeleton import Unloadable, Unstorable, load_shared
 from . import links, sharers
 from .entry import Entry, Member
-from .held_object import Pristine
+from .recording import Pristine
 from .store import Store
-from .stored_objects import held_by
 
 
 def _total_bytes(members: list[Member]) -> int:
@@ -38,21 +37,21 @@ class Contents:
 
     def put_together(self, entry: Entry) -> None:
         """Have a waiting entry's object ready to be taken. If that fails, the entry goes on waiting as it was."""
-        if entry.object is None or entry.object.reference is not None:
+        if not entry.is_object or entry.reference is not None:
             return
-        if (memories := self._store.values.arrays_of(entry)) is None:
+        if (memories := self._store.arrays_of(entry)) is None:
             return
-        for later in sharers.to_load_first(entry, self._store.objects.all()):
+        for later in sharers.to_load_first(entry, self._store.object_entries()):
             self.put_together(later)
         try:
-            value, containers = load_shared(entry.object.recording.skeleton, memories)
+            value, containers = load_shared(entry.recording.skeleton, memories)
         except Unloadable as error:
             name = entry.name
             raise Error(
                 f"{name} cannot be reattached, and goes on waiting. {error} %gpu save {as_word(name)} FILE.safetensors "
                 f"saves its buffers as they are; %gpu free {as_word(name)} gives it up."
             ) from None
-        self._store.objects.set_value(entry, value, containers)
+        self._store.set_value(entry, value, containers)
 
     def checksums(self, members: list[Member]) -> list[int]:
         return list(map(self._backend().checksum, map(self._store.blocks.bytes_of, members)))
@@ -90,25 +89,25 @@ class Contents:
 
     def take_as_declared(self, entry: Entry) -> None:
         """Have an entry count as unmodified from now on. An object has just been recorded."""
-        if held := entry.object:
+        if entry.is_object:
             own = [member for member in entry.members if not member.is_borrowed]
-            pristine = self.pristine(held.value(), held.recording.skeleton, entry.members, own)
-            self._store.objects.set_lineage(entry, held.lineage._replace(pristine=pristine))
-        elif not entry.incomplete and (arrays := self._store.values.arrays_of(entry)):
+            pristine = self.pristine(entry.value(), entry.recording.skeleton, entry.members, own)
+            self._store.set_lineage(entry, entry.lineage._replace(pristine=pristine))
+        elif not entry.incomplete and (arrays := self._store.arrays_of(entry)):
             self._store.reset(entry, entry, list(map(self._backend().checksum, arrays)))
 
     def take_as_modified(self, entry: Entry) -> None:
         """No declaration would give these contents, whatever is written to them."""
-        if entry.object:
-            self._store.objects.set_lineage(entry, entry.object.lineage._replace(pristine=None))
+        if entry.is_object:
+            self._store.set_lineage(entry, entry.lineage._replace(pristine=None))
         else:
             self._store.reset(entry, entry, [None] * len(entry.members))
 
     def is_modified(self, entry: Entry, may_have_run: bool = False) -> bool:
         """`may_have_run` says that code which could reach it has run, although it is not marked as in use."""
-        if entry.object:
+        if entry.is_object:
             return self._is_object_modified(entry, may_have_run)
-        arrays = self._store.values.arrays_of(entry)
+        arrays = self._store.arrays_of(entry)
         if arrays is None or entry.incomplete or entry.altered_dict() is not None:
             return True
         pairs = zip(entry.live_members(), arrays, strict=True)
@@ -116,19 +115,18 @@ class Contents:
 
     def _is_object_modified(self, entry: Entry, may_have_run: bool) -> bool:
         """The cheap signs come first, since comparing a whole model takes longer than reattaching it."""
-        held = held_by(entry)
-        if (pristine := held.lineage.pristine) is None or self._store.values.arrays_of(entry) is None:
+        if (pristine := entry.lineage.pristine) is None or self._store.arrays_of(entry) is None:
             return True
         counted = _counted(entry.members, pristine.ignores_parameters)
         checked = [member for member in counted if member.checksum is not None]
         if pristine.nbytes != _total_bytes(counted) or any(self.checksums([m]) != [m.checksum] for m in checked):
             return True
         is_recorded = entry.is_waiting or not (entry.in_use or may_have_run)
-        is_same = xxhash.xxh3_128_hexdigest(held.recording.skeleton) == pristine.skeleton_digest
+        is_same = xxhash.xxh3_128_hexdigest(entry.recording.skeleton) == pristine.skeleton_digest
         if is_recorded and is_same and len(checked) == len(counted):
             return False
         with contextlib.suppress(Error):
             self.put_together(entry)
-        if held.reference is None:
+        if entry.reference is None:
             return True
-        return self._fingerprint(held.value(), counted, pristine.ignores_parameters) != pristine.fingerprint
+        return self._fingerprint(entry.value(), counted, pristine.ignores_parameters) != pristine.fingerprint

@@ -1,29 +1,33 @@
-"""An entry as the keeper stores it. docs/keeper-protocol.md specifies the formats.
+"""An entry as the keeper, checkpoints and dumps store it. docs/keeper-protocol.md specifies the formats.
 
-Format 1 is one JSON text. Format 2 has a short JSON text and an attachment of any size, and is used
-only for what format 1 cannot hold, such as objects, so that the first release can still reattach ordinary arrays.
+A description is a short outline, the details as JSON, and the skeletons. Unless the last two are small, they travel
+as an attachment, which is not sent again while only the outline changes.
 """
 
+import base64
 import contextlib
 import io
 import json
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 import xxhash
 
 from .._declarations.inputs.signature import Signature
-from .._keeper import protocol
 from .._keeper.protocol import Message
 from .._memory.backend import HOST_CARD, Block, Layout
 from .._memory.dtypes import as_dtype, name_of
 from .._memory.heap import Span
-from .cluster import Spread
-from .entry import Checkpoint, Entry, LastUse, Member, Origin, OutOfDate, Source, checkpoint_entry
-from .held_object import BufferFacts, HeldObject, Lineage, Pristine, Recording, Undo
+from .._values.conversion import Key
+from .entry import Checkpoint, Entry, LastUse, Member, Origin, OutOfDate, checkpoint_entry
+from .recording import ARRAYS, BufferFacts, Lineage, Recording
 
-TEXT_LIMIT = protocol.MESSAGE_LIMIT // 4  # Escaping may double a text, and a batch may hold one more.
-_REUSE_VERSION = 1
+_FORMAT = 3
+_LARGEST_INLINE = 16 << 10  # An attachment costs a descriptor, which thousands of small entries cannot each have.
+_NOT_IN_REUSE = ("signature", "module", "cell")  # Of an origin's fields. A cell's number ends with its kernel.
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class Unreadable(Exception):
@@ -40,11 +44,6 @@ class Attachment(NamedTuple):
         return {"id": self.id, "size": len(self.contents), "card": HOST_CARD, "parked": False, "attachment": True}
 
 
-class Description(NamedTuple):
-    text: str
-    attachment: Attachment | None = None
-
-
 class Outline(NamedTuple):
     """What can be told of an entry without its attachment."""
 
@@ -59,6 +58,9 @@ def block_facts(block: Block) -> Message:
 
 def block_from(facts: Message) -> Block:
     return Block(facts["size"], facts["card"], parked=facts["parked"], id=facts["id"])
+
+
+# Writing.
 
 
 def _json(value: object) -> str:
@@ -80,71 +82,33 @@ def _member_facts(member: Member) -> Message:
     return facts
 
 
-def _object_facts(held: HeldObject) -> Message:
-    """All but the skeleton."""
-    lineage = held.lineage._asdict() | {"wrappings": [wrapping.as_json() for wrapping in held.lineage.wrappings]}
-    return {"kind": held.recording.kind, "left_out": held.recording.left_out, **lineage}
-
-
-def _object_from(facts: Message, skeleton: bytes) -> HeldObject:
-    lineage = Lineage(
-        born=facts["born"],
-        pristine=facts["pristine"] and Pristine(*facts["pristine"]),
-        was_asked_for=facts["was_asked_for"],
-        links=dict(facts["links"]),
-        live_classes=tuple((module, name) for module, name in facts["live_classes"]),
-        has_computed_data=facts["has_computed_data"],
-        wrappings=tuple(map(Signature.from_json, facts["wrappings"])),
-        changed_by=tuple(facts["changed_by"]),
-        spread=Spread.from_json(facts["spread"]) if facts.get("spread") else None,
-        undos=tuple(Undo(*undo) for undo in facts.get("undos", ())),
-    )
-    return HeldObject(Recording(facts["kind"], skeleton, tuple(facts["left_out"])), lineage)
-
-
-def _shape_and_dtype(members: list[Message]) -> Message:
-    if members[0]["key"] is None:
-        return {"shape": members[0]["shape"], "dtype": members[0]["dtype"]}
-    return {"shape": [len(members)], "dtype": "dict"}
-
-
-def _reuse_facts(entry: Entry) -> Message:
-    facts = {name: getattr(entry.origin, name) for name in ("source", "reads", "once", "evaluation", "question")}
-    return {"version": _REUSE_VERSION, **facts, "out_of_date": entry.out_of_date}
-
-
-def _with_reuse_facts(entry: Entry, facts: Message | None) -> Entry:
-    if facts is not None:
-        if facts["version"] != _REUSE_VERSION:
-            raise Unreadable
-        source = facts["source"] and Source(tuple(facts["source"][0]), facts["source"][1])
-        entry.origin = entry.origin._replace(
-            source=source,
-            reads=tuple(map(tuple, facts["reads"])),
-            once=bool(facts.get("once")),
-            evaluation=facts.get("evaluation", entry.id),
-            question=facts.get("question"),
-        )
-        entry.out_of_date = facts["out_of_date"] and OutOfDate(*facts["out_of_date"])
-    return entry
+def _stored_fields(record: Origin | Lineage, *left_out: str) -> Message:
+    """Those that have their defaults are left out too, since most do."""
+    defaults = record._field_defaults
+    fields = ((name, value) for name, value in record._asdict().items() if name not in left_out)
+    return {name: value for name, value in fields if name not in defaults or value != defaults[name]}
 
 
 def details_of(entry: Entry) -> Message:
-    """All but an object's skeleton. Checkpoints and dumps describe their entries in the same way."""
-    signature = entry.origin.signature
+    """All but the skeleton."""
+    origin, recording, lineage = entry.origin, entry.recording, entry.lineage
+    reuse = {"version": 1, **_stored_fields(origin, *_NOT_IN_REUSE), "out_of_date": entry.out_of_date}
     details = {
         "id": entry.id,
-        "module": entry.origin.module,
+        "module": origin.module,
         "incomplete": entry.incomplete,
-        "signature": signature and signature.as_json(),
+        "signature": origin.signature and origin.signature.as_json(),
         "members": list(map(_member_facts, entry.live_members())),
-        "reuse": _reuse_facts(entry),
+        "reuse": reuse,
     }
-    return details | {"object": _object_facts(entry.object)} if entry.object else details
+    if (recording, lineage) != (ARRAYS, Lineage()):
+        facts = _stored_fields(lineage) | {"wrappings": [wrapping.as_json() for wrapping in lineage.wrappings]}
+        details["object"] = {"kind": recording.kind, "left_out": recording.left_out, **facts}
+    return details
 
 
 def skeleton_of(entry: Entry) -> bytes:
-    return entry.object.recording.skeleton if entry.object else b""
+    return entry.recording.skeleton
 
 
 def saved_facts(entry: Entry) -> Message:
@@ -158,70 +122,104 @@ def checkpoint_facts(checkpoint: Checkpoint) -> Message:
     return facts | {"variables": sorted(checkpoint.variables), "notes": dict(checkpoint.notes)}
 
 
-def checkpoint_from(facts: Message, label: str, entries: list[Entry]) -> Checkpoint:
-    return Checkpoint(
-        label,
-        float(facts["moment"]),
-        facts["cell"],
-        entries,
-        dict(facts["random_state"]),
-        dict(facts["non_finite"]),
-        tuple(facts.get("checksums", ())),
-        frozenset(facts.get("variables", ())),
-        dict(facts.get("notes", {})),
-    )
+def shape_and_dtype(entry: Entry) -> tuple[list[int], str]:
+    """What `gpuws ls` shows of it."""
+    if entry.is_object:
+        return [len(entry.checkpoint.entries if entry.checkpoint else entry.members)], entry.recording.kind
+    if entry.is_dict:
+        return [len(entry.live_members())], "dict"
+    return list(entry.members[0].layout.shape), name_of(entry.members[0].layout.dtype)
 
 
-def _torn_facts(entry: Entry) -> Message:
-    return {"torn": True} if entry.torn or entry.in_use else {}
+def outline_text(entry: Entry, attachment_id: str | None) -> str:
+    shape, dtype = shape_and_dtype(entry)
+    outline = {"format": _FORMAT, "name": entry.name, "shape": shape, "dtype": dtype}
+    optional = {
+        "attachment": attachment_id,
+        "label": entry.checkpoint and entry.checkpoint.label,
+        "torn": entry.torn or entry.in_use,
+    }
+    return _json(outline | {name: value for name, value in optional.items() if value})
 
 
-def describe(entry: Entry, has_own_name: bool) -> Description:
-    """`has_own_name` says whether the keeper can store the entry under its name, which format 1 needs."""
+def describe(entry: Entry) -> tuple[str, Attachment | None]:
     if checkpoint := entry.checkpoint:
-        skeletons = list(map(skeleton_of, checkpoint.entries))
-        saved = [saved_facts(each) | {"skeleton": len(skeleton_of(each))} for each in checkpoint.entries]
-        details: Message = {"id": entry.id, "checkpoint": checkpoint_facts(checkpoint), "entries": saved}
+        skeletons = b"".join(each.recording.skeleton for each in checkpoint.entries)
+        saved = [saved_facts(each) | {"skeleton": len(each.recording.skeleton)} for each in checkpoint.entries]
+        details = _json({"id": entry.id, "checkpoint": checkpoint_facts(checkpoint), "entries": saved})
     else:
-        skeletons, details = [skeleton_of(entry)], details_of(entry)
-        text = _json({"format": 1, **details, **_torn_facts(entry)}) if has_own_name and not entry.object else None
-        if text is not None and len(text) <= TEXT_LIMIT:
-            return Description(text)
-    contents = b"".join([_json(details).encode(), b"\n", *skeletons])
-    return with_attachment(entry, Attachment(xxhash.xxh3_128_hexdigest(contents), contents))
+        skeletons, details = entry.recording.skeleton, _json(details_of(entry))
+    if len(details) + len(skeletons) <= _LARGEST_INLINE:
+        rest = f',"details":{details},"skeletons":"{base64.b64encode(skeletons).decode()}"}}'
+        return outline_text(entry, None).removesuffix("}") + rest, None
+    contents = b"".join([details.encode(), b"\n", skeletons])
+    attachment = Attachment(xxhash.xxh3_128_hexdigest(contents), contents)
+    return outline_text(entry, attachment.id), attachment
 
 
-def with_attachment(entry: Entry, attachment: Attachment) -> Description:
-    if entry.checkpoint:
-        outline = {"label": entry.checkpoint.label, "shape": [len(entry.checkpoint.entries)], "dtype": "checkpoint"}
-    elif entry.object:
-        outline = {"shape": [len(entry.members)], "dtype": entry.object.recording.kind}
-    else:
-        outline = _shape_and_dtype(list(map(_member_facts, entry.live_members())))
-    text = _json({"format": 2, "name": entry.name, "attachment": attachment.id, **outline, **_torn_facts(entry)})
-    return Description(text, attachment)
-
-
-def to_record(entry: Entry, key: str, description: Description) -> Message:
-    attached = [description.attachment.id] if description.attachment else []
+def to_record(entry: Entry, key: str, description: str) -> Message:
     return {
         "name": key,
         **({} if key == entry.title else {"title": entry.title}),
-        "blocks": [*(block.id for block in entry.blocks()), *attached],
+        "blocks": [*(block.id for block in entry.blocks()), *filter(None, [entry.attachment_id])],
         "nbytes": sum(member.span.nbytes for member in entry.live_members() if not member.is_borrowed),
         "kept": entry.kept,
         "rescued": entry.rescued and entry.is_waiting,
         "waiting": entry.is_waiting,
         "expires": entry.expires,
-        "description": description.text,
+        "description": description,
     }
+
+
+# Reading. A dump may be a stranger's, so the type of every field is checked.
+
+
+def _stored_form(record: Any, *omitted: str, **others: tuple[Any, Any]) -> Any:
+    """A struct with the fields of a named tuple, and with `others`, each given as a type and a default."""
+    own = {name: (kind, record._field_defaults.get(name)) for name, kind in record.__annotations__.items()}
+    fields = [(name, *field) for name, field in (own | others).items() if name not in omitted]
+    return msgspec.defstruct(f"Stored{record.__name__}", fields)
+
+
+def _with_fields(record: Any, stored: Any, **others: Any) -> Any:
+    return record(**{name: getattr(stored, name) for name in record._fields if name not in others}, **others)
+
+
+_StoredOrigin = _stored_form(Origin, *_NOT_IN_REUSE, version=(Literal[1], 1), out_of_date=(OutOfDate | None, None))
+_StoredObject = _stored_form(Lineage, kind=(str, ""), left_out=(tuple[str, ...], ()), wrappings=(list[Message], []))
+
+
+class _StoredMember(msgspec.Struct):
+    key: Key
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
+    dtype: str
+    order: Literal["C", "F"]
+    block: str
+    offset: _Size
+    checksum: str | None
+    span: _Size | None = None
+    start: _Size = 0
+    buffer: BufferFacts | None = None
+
+
+class _StoredEntry(msgspec.Struct):
+    id: str
+    module: str
+    incomplete: bool
+    signature: Message | None
+    members: list[_StoredMember]
+    reuse: _StoredOrigin = msgspec.field(default_factory=_StoredOrigin)  # type: ignore[valid-type]
+    object: _StoredObject = msgspec.field(default_factory=_StoredObject)  # type: ignore[valid-type]
+    name: str = ""
+    kept: bool = False
+    torn: bool = False
 
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError, msgspec.ValidationError):
         raise Unreadable from None
 
 
@@ -230,9 +228,10 @@ def outline_of(record: Message) -> Outline:
     with contextlib.suppress(Unreadable), reading():
         stored = json.loads(record["description"])
         if stored["format"] == 1:
-            return Outline(record["name"], **_shape_and_dtype(stored["members"]))
-        if stored["format"] == 2:
-            return Outline(record.get("title", stored["name"]), stored["shape"], stored["dtype"])
+            first, count = stored["members"][0], len(stored["members"])
+            stored |= first if first["key"] is None else {"shape": [count], "dtype": "dict"}
+        if stored["format"] <= _FORMAT:
+            return Outline(record.get("title", stored.get("name", record["name"])), stored["shape"], stored["dtype"])
     return Outline(record["name"])
 
 
@@ -250,50 +249,68 @@ class SpanTable:
         return span
 
 
-def _member_from(facts: Message, spans: SpanTable) -> Member:
-    layout = Layout(tuple(facts["shape"]), as_dtype(facts["dtype"]), facts["order"])
-    span, start = spans.span(facts["block"], facts["offset"], facts.get("span", layout.nbytes)), facts.get("start", 0)
-    if layout.dtype.hasobject or not 0 <= start <= start + layout.nbytes <= span.nbytes:
+def _member_from(stored: _StoredMember, spans: SpanTable) -> Member:
+    layout = Layout(stored.shape, as_dtype(stored.dtype), stored.order)
+    span = spans.span(stored.block, stored.offset, layout.nbytes if stored.span is None else stored.span)
+    if layout.dtype.hasobject or stored.start + layout.nbytes > span.nbytes:
         raise ValueError("the array does not fit its span")
-    member = Member(facts["key"], layout, span, facts["checksum"] and int(facts["checksum"], 16), start=start)
-    if "buffer" in facts:
-        role, dtype, shape, *rest = facts["buffer"]
-        member.buffer = BufferFacts(role, dtype, tuple(shape), *rest)
-    return member
-
-
-def _entry_from(name: str, details: Message, spans: SpanTable, skeleton: bytes) -> Entry:
-    held = _object_from(details["object"], skeleton) if "object" in details else None
-    if not details["members"] and not held:
-        raise Unreadable
-    members = [_member_from(facts, spans) for facts in details["members"]]
-    origin = Origin(details["signature"] and Signature.from_json(details["signature"]), details["module"])
-    entry = Entry(name, members, origin, held, incomplete=details["incomplete"], id=details["id"])
-    return _with_reuse_facts(entry, details.get("reuse"))
+    checksum = None if stored.checksum is None else int(stored.checksum, 16)
+    return Member(stored.key, layout, span, checksum, start=stored.start, buffer=stored.buffer)
 
 
 def saved_from(facts: Message, spans: SpanTable, skeleton: bytes) -> Entry:
-    entry = _entry_from(facts["name"], facts, spans, skeleton)
-    entry.kept, entry.torn = bool(facts["kept"]), bool(facts["torn"])
-    return entry
+    """The inverse of `saved_facts`, and of `details_of`. Call it within `reading`."""
+    stored: Any = msgspec.convert(facts, _StoredEntry)
+    if not stored.members and not stored.object.kind:
+        raise ValueError("an entry is empty")
+    signature = stored.signature and Signature.from_json(stored.signature)
+    wrappings = tuple(map(Signature.from_json, stored.object.wrappings))
+    return Entry(
+        stored.name,
+        [_member_from(member, spans) for member in stored.members],
+        _with_fields(Origin, stored.reuse, signature=signature, module=stored.module, cell=None),
+        Recording(stored.object.kind, skeleton, stored.object.left_out),
+        _with_fields(Lineage, stored.object, wrappings=wrappings),
+        kept=stored.kept,
+        incomplete=stored.incomplete,
+        out_of_date=stored.reuse.out_of_date,
+        torn=stored.torn,
+        id=stored.id,
+    )
+
+
+def checkpoint_from(facts: Message, label: str, entries: list[Entry]) -> Checkpoint:
+    return Checkpoint(
+        label,
+        float(facts["moment"]),
+        facts["cell"],
+        entries,
+        dict(facts["random_state"]),
+        dict(facts["non_finite"]),
+        tuple(facts.get("checksums", ())),
+        frozenset(facts.get("variables", ())),
+        dict(facts.get("notes", {})),
+    )
 
 
 def from_record(record: Message, spans: SpanTable, attachments: Mapping[str, bytes]) -> Entry:
     """The entry's spans do not yet count as users of their blocks."""
     with reading():
         outline = json.loads(record["description"])
-        if outline["format"] == 1:
-            entry = _entry_from(record["name"], outline, spans, b"")
-        elif outline["format"] == 2:
-            rest = io.BytesIO(attachments[outline["attachment"]])
-            details = json.loads(rest.readline())
-            if "checkpoint" in details:
-                saved = [saved_from(facts, spans, rest.read(facts["skeleton"])) for facts in details["entries"]]
-                entry = checkpoint_entry(checkpoint_from(details["checkpoint"], outline["label"], saved), details["id"])
-            else:
-                entry = _entry_from(outline["name"], details, spans, rest.read())
-        else:
+        if outline["format"] > _FORMAT:
             raise Unreadable
+        if "attachment" in outline:
+            skeletons = io.BytesIO(attachments[outline["attachment"]])
+            details = json.loads(skeletons.readline())
+        else:  # Format 1 is the details alone.
+            details = outline.get("details", outline)
+            skeletons = io.BytesIO(base64.b64decode(outline.get("skeletons", "")))
+        if "checkpoint" in details:
+            saved = [saved_from(facts, spans, skeletons.read(facts["skeleton"])) for facts in details["entries"]]
+            entry = checkpoint_entry(checkpoint_from(details["checkpoint"], outline["label"], saved), details["id"])
+        else:
+            entry = saved_from(details, spans, skeletons.read())
+            entry.name = outline.get("name", record["name"])
         entry.state, entry.torn, entry.last_use = "waiting", bool(outline.get("torn")), LastUse(None, 0.0)
         entry.kept, entry.rescued, entry.expires = record["kept"], record["rescued"], record["expires"]
         return entry

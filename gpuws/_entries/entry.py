@@ -1,23 +1,27 @@
-"""An entry: one name in the workspace, with its memory. Any package may read one; only `_store` changes it."""
+"""An entry: one name in the workspace, with its buffers and a way to put them together.
+
+Any package may read one; only the store changes it.
+"""
 
 import os
 import time
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._declarations.inputs.signature import Signature
 from .._errors import Error
-from .._memory.backend import RAM_CARD, Array, Block, Layout, bytes_layout
+from .._memory.backend import RAM_CARD, Array, Block, Layout, Owner, bytes_layout
 from .._memory.heap import Span
 from .._process import identity
 from .._values.conversion import Key
-from .._values.holders.holder import Holder
 from .cluster import Spread
-from .held_object import BufferFacts, HeldObject, Lineage, Recording
+from .recording import ARRAYS, BufferFacts, Footprint, Lineage, Recording, Reference
 
 Namespace: TypeAlias = dict[str, Any]
+
+_NO_LINEAGE = Lineage()
 
 State: TypeAlias = Literal["waiting", "live", "dropped", "freed", "replaced", "released"]
 
@@ -41,11 +45,10 @@ class Member:
     span: Span
     checksum: int | None  # As declared. None if no declaration would give these contents.
     state: Literal["live", "pending", "released"] = "live"
-    holders: tuple[Holder, ...] = ()  # As the last search found them.
     handed_out: weakref.ref[Array] | None = None  # Weak, because the user's variable is the owner.
-    # The workspace's own reference: to an array while it is kept or waiting, and to a buffer for as long as the
-    # recorded skeleton needs it, even if the live object has let it go.
-    held: Array | None = None
+    # The workspace's own reference to the memory: while the entry is held, and for as long as a recorded skeleton
+    # needs the buffer, even if the live object has let it go.
+    held: Owner | None = None
     start: int = 0  # Within the span. A buffer may be part of another entry's array.
     buffer: BufferFacts | None = None
     is_borrowed: bool = False  # Its span's bytes are counted for another member.
@@ -145,7 +148,8 @@ class Entry:
     name: str
     members: list[Member]
     origin: Origin
-    object: HeldObject | None = None
+    recording: Recording = ARRAYS
+    lineage: Lineage = _NO_LINEAGE
     state: State = "live"
     checkpoint: Checkpoint | None = None  # If set, it has no object of the user's, but holds its spans as one does.
     attached: Attached | None = None  # If set, its memory is read-only, and this workspace's keeper never has it.
@@ -158,6 +162,12 @@ class Entry:
     in_use: bool = False  # Code that may write to it has started since it was last known to be whole.
     torn: bool = False  # It was in use when its process died.
     variable: Variable | None = None
+    reference: Reference | None = None  # To its object. None until that is put together, and once it has left.
+    held: tuple[Any, ...] = ()  # Its `value()`, while the workspace keeps it alive.
+    footprint: Footprint | None = None
+    unrecorded: str | None = None  # Why its last recording is behind, if it is.
+    wrappings_ahead: int = 0  # How many of the wrappings are still to come in this run of the notebook.
+    attachment_id: str | None = None  # Of the attachment that still describes it to the keeper.
     last_use: LastUse = field(default_factory=lambda: LastUse(None, time.monotonic()))
     revision: int = 0  # The ledger's version at its last change.
     id: str = field(default_factory=lambda: os.urandom(8).hex())
@@ -182,21 +192,50 @@ class Entry:
     @property
     def is_held(self) -> bool:
         """Whether the workspace keeps it alive, so that it needs no variable."""
-        if self.is_waiting or self.kept:
-            return True
-        return bool(self.object.held) if self.object else self.members[0].held is not None
+        return self.is_waiting or self.kept or bool(self.held)
 
     @property
     def born(self) -> float:
-        return self.object.lineage.born if self.object else 0.0
+        return self.lineage.born
 
     @property
     def spread(self) -> Spread | None:
-        return self.object.lineage.spread if self.object else None
+        return self.lineage.spread
+
+    @property
+    def is_object(self) -> bool:
+        """Whether a skeleton puts it together. It then ends with its object; arrays end with their last view."""
+        return bool(self.recording.kind)
 
     @property
     def is_dict(self) -> bool:
-        return self.object is None and self.members[0].key is not None
+        return not self.is_object and self.members[0].key is not None
+
+    def value(self) -> Any:
+        """Its object, if it has one and that is alive. `Store.value_of` also gives arrays."""
+        return None if self.reference is None else self.reference()
+
+    def let_containers_go(self) -> None:
+        """They are held for the sake of their ids, and must not be the reason that the object or its memory lives."""
+        if self.reference is not None:
+            self.reference.loaded = None
+        if self.footprint is not None:
+            self.footprint.containers.clear()
+
+    def copy(self, members: list[Member]) -> "Entry":
+        """The same description with other members. It is in no ledger, and refers to nothing of the user's."""
+        return replace(
+            self,
+            members=members,
+            state="live",
+            in_use=False,
+            variable=None,
+            reference=None,
+            held=(),
+            footprint=None,
+            unrecorded=None,
+            attachment_id=None,
+        )
 
     def live_members(self) -> list[Member]:
         return [member for member in self.members if member.state == "live"]
@@ -218,8 +257,8 @@ class Entry:
 
     def is_value(self, value: Any) -> bool:
         """Whether `value` is this entry's array or object, or a dict that holds one of its members."""
-        if self.object:
-            return self.object.reference is not None and value is self.object.value()
+        if self.is_object:
+            return self.reference is not None and value is self.reference()
         if not self.is_dict:
             return value is not None and value is self.members[0].present_array()
         if not issubclass(type(value), dict):
@@ -254,6 +293,11 @@ class Entry:
         """Whether it was freed or replaced, or its variable is gone. Something may still hold its memory."""
         return not self.is_current or (self.variable is not None and not self.is_held and not self.is_bound())
 
+    @property
+    def object(self) -> "Entry | None":
+        """An earlier spelling, until the last callers have moved."""
+        return self if self.is_object else None
+
 
 def require_own(entries: Iterable[Entry], participle: str) -> None:
     for entry in entries:
@@ -279,6 +323,6 @@ def spans_of(entries: Iterable[Entry]) -> list[Span]:
 def checkpoint_entry(checkpoint: Checkpoint, entry_id: str | None = None) -> Entry:
     entry_id = entry_id or os.urandom(8).hex()
     members = [Member(n, bytes_layout(span.nbytes), span, None) for n, span in enumerate(spans_of(checkpoint.entries))]
-    held = HeldObject(Recording("checkpoint", b""), Lineage(checkpoint.moment))
-    origin = Origin(None, "__main__")
-    return Entry(f"checkpoint {entry_id}", members, origin, held, checkpoint=checkpoint, kept=True, id=entry_id)
+    name, origin = f"checkpoint {entry_id}", Origin(None, "__main__")
+    recording, lineage = Recording("checkpoint", b""), Lineage(checkpoint.moment)
+    return Entry(name, members, origin, recording, lineage, checkpoint=checkpoint, kept=True, id=entry_id)

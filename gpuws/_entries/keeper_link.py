@@ -1,14 +1,13 @@
 """Keeping the keeper in step with the ledger, and getting it back after a fault.
 
-Callers hold the store's lock.
+The store holds its lock round `is_behind`, `held_back`, `block_moved` and `fetch`. The other public methods take it.
 """
 
 import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Container
-from typing import NamedTuple
+from collections.abc import Container, Iterable
 
 from .._keeper import protocol
 from .._keeper.client import PATIENCE_SECONDS, Client, Disconnected, Exchange, Reply
@@ -16,46 +15,41 @@ from .._keeper.protocol import Message, ProtocolError
 from .._keeper.rendezvous import Unavailable
 from .._memory import system
 from .._memory.backend import Block
-from .._memory.heap import Heap
 from .._memory.host import memfd_holding
+from .._memory.selection import LazyBackend
 from . import descriptions
 from .dump_plan import dump_plan
 from .entry import Entry
 from .keeper_copy import BATCH_NAMES, Batch, KeeperCopy, can_send
 from .ledger import Ledger
-from .lending import Lending
+from .lending import Lending, Loan
+from .ownership import Kernel, Label, WorkspaceChoice
 from .settings import WorkspaceSettings
-from .workspace_choice import WorkspaceChoice
+from .surroundings import Surroundings
 
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 30.0
 _MOST_RECONNECTIONS = 3
+_EXIT_SECONDS = 2.0
 _AT_RISK = "will not survive a restart"
 _KEEPER = "the keeper (the process that holds memory between kernels)"
 _NO_DESCRIPTORS = "the descriptor limit is reached"
 
 
-class LinkHost(NamedTuple):
-    """What the link needs from the store around it."""
-
-    export: Callable[[Block], int]
-    free: Callable[[Entry], None]
-    release: Callable[[], None]
-    leave_disk: Callable[[], None]
-    say: Callable[[str], None]
-    say_once: Callable[[str], None]
-
-
 class KeeperLink:
-    def __init__(self, settings: WorkspaceSettings, heap: Heap, ledger: Ledger, host: LinkHost) -> None:
-        self.choice = WorkspaceChoice(settings, self._request, host.say_once)
-        self.lending = Lending(heap, ledger)
-        self.name: str | None = None  # The name that the keeper granted, while connected.
-        self.problem: str | None = None  # Set for as long as an outage lasts.
+    def __init__(
+        self, settings: WorkspaceSettings, ledger: Ledger, backend: LazyBackend, surroundings: Surroundings
+    ) -> None:
+        self.problem: str | None = None  # Why there is no working keeper, for as long as an outage lasts.
         self._settings = settings
-        self._heap = heap
         self._ledger = ledger
-        self._host = host
+        self._heap = ledger.heap
+        self._lock = ledger.lock
+        self._backend = backend
+        self._surroundings = surroundings
+        self._choice = WorkspaceChoice(settings, self._request, self._say_once)
+        self._lending = Lending(ledger)
+        self._name: str | None = None  # The name that the keeper granted, while connected.
         self._client = Client()
         self._copy = KeeperCopy(ledger)
         self._exchange: Exchange[None] | None = None  # One that a stopped keeper has left unfinished.
@@ -68,26 +62,76 @@ class KeeperLink:
         self._left_behind: set[str] = set()  # The ids of entries that went on waiting in a workspace that was closed.
         self._next_expiry: float | None = None
 
-    def wanted_name(self) -> str | None:
-        """The workspace's name, or None if it has no keeper."""
+    def _say(self, text: str) -> None:
+        self._lock.run_afterwards(lambda: self._surroundings.say(text))
+
+    def _say_once(self, text: str) -> None:
+        self._lock.run_afterwards(lambda: self._surroundings.say_once(text))
+
+    # Whose workspace it is.
+
+    @property
+    def workspace_name(self) -> str | None:
+        return self._name or self._wanted_name()
+
+    def _wanted_name(self) -> str | None:
+        """None if the workspace has no keeper."""
         if self._has_ended or sys.platform != "linux" or not self._settings.linger or not self._settings.shareable:
             return None
-        return self.choice.name()
+        return self._choice.name()
 
     def wants_to_open(self) -> bool:
-        return self.name is None and self.wanted_name() is not None
+        return self._name is None and self._wanted_name() is not None
 
-    def mark(self, name: str, only_outline: bool = False) -> None:
-        if self.name is not None:
-            self._copy.mark(name, only_outline)
+    @property
+    def label(self) -> Label | None:
+        """Which notebook the workspace belongs to, unless the user has named it."""
+        return self._choice.label()
 
-    def block_moved(self, block: Block) -> None:
-        if block.id in self._copy.sent:
-            self._copy.moved.add(block)
+    @property
+    def owner(self) -> str:
+        return self._choice.owner()
+
+    @property
+    def kernel(self) -> Kernel | None:
+        return self._choice.kernel
+
+    def set_kernel(self, kernel: Kernel) -> None:
+        with self._lock.held():
+            earlier = self.kernel
+            self._choice.set_kernel(kernel)
+            if earlier is not None:
+                self.reopen()
+
+    def set_process_identity(self, identity: str) -> None:
+        """For a process whose command line does not tell it from others that ask for the same workspace."""
+        self._choice.process_identity = identity
+
+    # What the keeper has.
+
+    def risk_to(self, entry: Entry) -> str | None:
+        """Why a current entry would be lost in a crash, although the workspace is meant to have a keeper."""
+        return (entry.at_risk or self.problem) if entry.state == "live" and not entry.attached else None
+
+    def _was_sent(self, entry: Entry) -> bool:
+        if self._name is None or entry.at_risk or entry.attached or self._ledger.is_on_disk(entry):
+            return False
+        return all(block.id in self._copy.sent for block in entry.blocks())
+
+    def safe_names(self) -> list[str]:
+        """The entries that would be waiting if the process died now."""
+        with self._lock.held():
+            return [entry.title for entry in self._ledger.by_name.values() if self._was_sent(entry)]
 
     def has(self, entry: Entry) -> bool:
-        sent = all(block.id in self._copy.sent for block in entry.blocks())
-        return sent and self.name is not None and not (entry.at_risk or entry.attached or entry in self._ledger.on_disk)
+        """Whether the keeper is known to hold this entry."""
+        with self._lock.held():
+            return self._was_sent(entry) and self.is_up_to_date()
+
+    def is_up_to_date(self) -> bool:
+        """Whether nothing that has left the workspace could still come back after a crash."""
+        with self._lock.held():
+            return not self.is_behind() and self.problem is None
 
     def is_behind(self) -> bool:
         return self._copy.is_behind() or self._exchange is not None
@@ -96,19 +140,45 @@ class KeeperLink:
         """Blocks that a stopped keeper still takes for arrays: they are neither back nor free to reuse."""
         return self._copy.sent if self._exchange else ()
 
+    def block_moved(self, block: Block) -> None:
+        if block.id in self._copy.sent:
+            self._copy.moved.add(block)
+
     def check_clocks(self) -> None:
         self._next_expiry = 0.0
 
-    def look(self) -> None:
-        """Open the workspace if a keeper is running, and list what is waiting there."""
-        if self.name is None:
-            self.sync()
+    # What other processes have attached.
+
+    def hear_of_loans(self) -> None:
+        with self._lock.held():
+            if self._name is not None and self._exchange is None and not self._has_ended:
+                with contextlib.suppress(Disconnected, ProtocolError, OSError):  # The next `tick` meets it again.
+                    self._client.listen()
+            self._lending.hear(self._client.events)
+
+    def loans(self) -> list[Loan]:
+        return self._lending.loans()
+
+    def left_behind(self) -> dict[str, list[Message]]:
+        """By an entry's id, the blocks whose pages its readers have and the workspace no longer does."""
+        with self._lock.held():
+            return self._lending.left_behind()
+
+    def were_ever_lent(self, blocks: Iterable[Block]) -> bool:
+        """Whether a reader may have these mapped. That is certain only of blocks that the keeper has let go."""
+        return self._lending.were_ever_lent(blocks)
+
+    # Keeping in step.
 
     def sync(self) -> None:
         """Bring the keeper up to date, starting one if need be. A stopped keeper is waited for only once."""
-        if self.name is not None and not self.is_behind() and not self._has_new_terms():
+        with self._lock.held():
+            self._sync()
+
+    def _sync(self) -> None:
+        if self._name is not None and not self.is_behind() and not self._has_new_terms():
             return
-        if self.wanted_name() is None or time.monotonic() < self._retry_at:
+        if self._wanted_name() is None or time.monotonic() < self._retry_at:
             return
         for _ in range(_MOST_RECONNECTIONS):
             try:
@@ -123,13 +193,9 @@ class KeeperLink:
 
     def _has_new_terms(self) -> bool:
         settings = self._settings
-        if self._labelling != self.choice.labelling():
+        if self._labelling != self._choice.labelling():
             return True
         return self._linger != settings.linger or self._dump_terms != (settings.dump_dir, settings.dump_days)
-
-    def lacks(self, feature: str) -> bool:
-        """Whether the keeper is from a release that did not have this."""
-        return self.name is not None and feature not in self._client.features
 
     def _drive(self) -> None:
         self._exchange = self._exchange or self._converse()
@@ -148,20 +214,20 @@ class KeeperLink:
                 )
                 return
             self._exchange = None
-        if self.problem is not None and self.name is not None:
-            self._host.say("the keeper is back, and entries will survive a restart again.")
+        if self.problem is not None and self._name is not None:
+            self._say("the keeper is back, and entries will survive a restart again.")
         self._set_problem(None)
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
     def _begin_outage(self, problem: str, notice: str) -> None:
         if self.problem is None:
-            self._host.say(f"{notice} %gpu doctor says how to mend it.")
+            self._say(f"{notice} %gpu doctor says how to mend it.")
         self._set_problem(problem)
 
     def _set_problem(self, problem: str | None) -> None:
         if problem != self.problem:
             self.problem = problem
-            for entry in self._ledger.current.values():
+            for entry in self._ledger.by_name.values():
                 self._ledger.touch(entry)
 
     def _give_up(self, reason: str) -> None:
@@ -174,9 +240,9 @@ class KeeperLink:
 
     def _disconnect(self) -> None:
         self.hear_of_loans()
-        self.lending.forget()
+        self._lending.forget()
         self._client.close()
-        self.name = self._exchange = self._dump_terms = None
+        self._name = self._exchange = self._dump_terms = None
         self._labelling = {}
         self._is_stalled = False
         self._copy = KeeperCopy(self._ledger)
@@ -184,20 +250,14 @@ class KeeperLink:
     def _request(self, message: Message) -> Exchange[Reply]:
         reply = yield from self._client.request(message)
         self._is_stalled = False
-        self.lending.hear(self._client.events)  # Before the memory that this request let go is used again.
+        self._lending.hear(self._client.events)  # Before the memory that this request let go is used again.
         return reply
 
-    def hear_of_loans(self) -> None:
-        if self.name is not None and self._exchange is None and not self._has_ended:
-            with contextlib.suppress(Disconnected, ProtocolError, OSError):  # The next `tick` meets it again.
-                self._client.listen()
-        self.lending.hear(self._client.events)
-
     def _in_memory(self) -> list[Entry]:
-        return [entry for entry in self._ledger.current.values() if entry not in self._ledger.on_disk]
+        return [entry for entry in self._ledger.by_name.values() if not self._ledger.is_on_disk(entry)]
 
     def _converse(self) -> Exchange[None]:
-        if self.name is None:
+        if self._name is None:
             # A keeper that would get nothing would only exit and be started again.
             start = any(can_send(entry) and not entry.at_risk for entry in self._in_memory())
             if not (yield from self._client.connect(self._settings.runtime_dir, start)):
@@ -209,20 +269,21 @@ class KeeperLink:
 
     @property
     def _exit_note(self) -> int | None:
-        return None if self.choice.kernel is None else self.choice.kernel.exit_note
+        return None if self._choice.kernel is None else self._choice.kernel.exit_note
 
     def _open(self) -> Exchange[None]:
         self._linger = self._settings.linger
-        held = yield from self.choice.open(self._linger)
+        held = yield from self._choice.open(self._linger)
         if self._exit_note is not None and "exit_note" in self._client.features:
             yield from self._client.send({"op": "exit_note"}, os.dup(self._exit_note))
         attachments = {}
         for block_id in held.attachment_ids():
             if (descriptor := (yield from self._request({"op": "fetch", "id": block_id})).descriptor) is not None:
                 attachments[block_id] = system.read_and_close(descriptor)
-        self.name = held.name
-        self._copy.admit(held, attachments, self._heap, self._left_behind, self._host.say_once)
-        self._left_behind -= {entry.id for entry in self._ledger.current.values()}
+        self._name = held.name
+        for notice in self._copy.admit(held, attachments, self._left_behind):
+            self._say_once(notice)
+        self._left_behind -= {entry.id for entry in self._ledger.by_name.values()}
         self._labelling = {"label": held.label, "name": None}
         self.check_clocks()
         for block in list(self._heap.blocks.values()):
@@ -240,28 +301,23 @@ class KeeperLink:
     def fetch(self, block: Block) -> None:
         """Try to get the descriptor of a waiting block for which none could be spared earlier."""
         self.sync()
-        if self.name is not None and self._exchange is None:
+        if self._name is not None and self._exchange is None:
             self._exchange = self._fetch(block, only_if_spare=False)
             self.sync()
 
     def _commit(self) -> Exchange[None]:
-        copy, labelling = self._copy, self.choice.labelling()
-        if self.lacks("label") and labelling["label"] != self._labelling["label"]:
-            copy.dirty.update(dict.fromkeys(self._ledger.current))
+        copy, labelling = self._copy, self._choice.labelling()
         batch = copy.next_batch()
-        if labelling["label"] and self.lacks("label"):  # That keeper hands back whatever a record carries.
-            for record in batch.put:
-                record["label"] = labelling["label"]
         moves = yield from self._send_blocks(batch)
         self._linger = self._settings.linger or self._linger
         commit = {"op": "commit", "put": batch.put, "drop": batch.drop, "linger": self._linger}
         if self._dump_terms != (terms := (self._settings.dump_dir, self._settings.dump_days)):
-            self._dump_terms, commit["dump"] = terms, dump_plan(self._settings, self.choice.owner())
+            self._dump_terms, commit["dump"] = terms, dump_plan(self._settings, self._choice.owner())
         if self._labelling != labelling:
             self._labelling = labelling
             commit |= labelling
         reply = yield from self._request(commit)
-        self.name = reply.done.get("name", self.name)
+        self._name = reply.done.get("name", self._name)
         copy.sent.update((block_id, moves.get(block_id, 0)) for block_id in reply.done["accepted"])
         for block_id in reply.done["released"]:
             copy.sent.pop(block_id, None)
@@ -277,7 +333,7 @@ class KeeperLink:
         for block in batch.blocks.values():
             with contextlib.suppress(OSError):  # The keeper then refuses the entries on it.
                 if block.users and (block.address or block.descriptor is not None):
-                    descriptor, moves[block.id] = self._host.export(block), block.moves
+                    descriptor, moves[block.id] = self._new_descriptor(block), block.moves
                     self._copy.note_offered(block.id)
                     yield from self._client.send({"op": "block", "block": descriptions.block_facts(block)}, descriptor)
         for attachment in batch.attachments:
@@ -286,10 +342,15 @@ class KeeperLink:
                 yield from self._client.send({"op": "block", "block": attachment.facts()}, descriptor)
         return moves
 
+    def _new_descriptor(self, block: Block) -> int:
+        if block.descriptor is None:
+            return self._backend().serving(block.card).export(block)
+        return os.dup(block.descriptor)
+
     def _note_refused(self, entries: list[Entry]) -> None:
         if entries := [entry for entry in entries if not entry.attached]:
             self._set_risk(entries, _NO_DESCRIPTORS)
-            self._host.say_once(f"{_NO_DESCRIPTORS}, so further entries {_AT_RISK}. Raise `ulimit -n`.")
+            self._say_once(f"{_NO_DESCRIPTORS}, so further entries {_AT_RISK}. Raise `ulimit -n`.")
 
     def _set_risk(self, entries: list[Entry], risk: str | None) -> None:
         for entry in entries:
@@ -299,7 +360,11 @@ class KeeperLink:
 
     def tick(self) -> None:
         """Notice a dead or mended keeper, a `gpuws free` in a terminal, and rescued entries whose time is up."""
-        if self.name is not None and self._exchange is None:
+        with self._lock.held():
+            self._tick()
+
+    def _tick(self) -> None:
+        if self._name is not None and self._exchange is None:
             try:
                 self._client.listen()
             except (Disconnected, ProtocolError):
@@ -307,13 +372,13 @@ class KeeperLink:
                 self.sync()
         elif self.problem is not None:
             self.sync()
-        self.choice.follow_notebook()
-        if self.name is not None and self._labelling != self.choice.labelling():
+        self._choice.follow_notebook()
+        if self._name is not None and self._labelling != self._choice.labelling():
             self.sync()
         if self._exit_note is not None:
             with contextlib.suppress(OSError):  # A child that was ended just as it was forked may have written to it.
                 os.ftruncate(self._exit_note, 0)
-        self.lending.hear(self._client.events)
+        self._lending.hear(self._client.events)
         keys = {key for event in self._client.events for key in event.get("free", ())}
         self._client.events.clear()
         self._free_waiting([*self._copy.give_up(keys), *self._expired_names()])
@@ -321,26 +386,28 @@ class KeeperLink:
     def _expired_names(self) -> list[str]:
         if self._next_expiry is None or self._next_expiry > (now := time.time()):
             return []
-        clocks = {e.name: e.expires for e in self._ledger.current.values() if e.expires is not None}
+        clocks = {e.name: e.expires for e in self._ledger.by_name.values() if e.expires is not None}
         self._next_expiry = min((expires for expires in clocks.values() if expires > now), default=None)
         return [name for name, expires in clocks.items() if expires <= now]
 
     def _free_waiting(self, names: list[str]) -> None:
         for name in names:
-            if (entry := self._ledger.current.get(name)) is not None and entry.is_waiting:
-                self._host.free(entry)
+            if (entry := self._ledger.entry(name)) is not None and entry.is_waiting:
+                self._ledger.retire(entry)
+
+    # Closing the workspace.
 
     def _leave(self, names: list[str]) -> Exchange[None]:
         yield from self._exchange or ()
-        while self._copy.is_behind() or (self._has_ended and self._labelling != self.choice.labelling()):
+        while self._copy.is_behind() or (self._has_ended and self._labelling != self._choice.labelling()):
             yield from self._commit()
-        keys = list(filter(None, map(self._copy.key_of, names)))
+        keys = list(filter(None, map(self._copy.keys.get, names)))
         for start in range(0, len(keys), BATCH_NAMES):
             drop = keys[start : start + BATCH_NAMES]
             yield from self._request({"op": "commit", "put": [], "drop": drop, "linger": self._linger})
 
     def _hang_up(self, names_to_drop: list[str], deliberate: bool) -> None:
-        if self.name is not None:
+        if self._name is not None:
             patience = PATIENCE_SECONDS / (10 if self._is_stalled else 2)
             with contextlib.suppress(Disconnected, ProtocolError, OSError):  # Then it counts as a crash.
                 self._client.drive(self._leave(names_to_drop), patience)
@@ -350,25 +417,32 @@ class KeeperLink:
 
     def reopen(self) -> None:
         """After a change of settings: leave the waiting entries where they are, and take the others along."""
-        entries = list(self._ledger.current.values())
-        self._host.leave_disk()
-        self._hang_up([entry.name for entry in entries if not entry.is_waiting], deliberate=True)
-        self._heap.slabs.stop_reuse()
-        self._left_behind |= {entry.id for entry in entries if entry.is_waiting}
-        self._free_waiting([entry.name for entry in entries])
-        self._host.release()  # The same workspace may be opened again, and its entries must then be new to the ledger.
-        self._set_problem(None)
-        self._set_risk(entries, None)
-        self._retry_at = 0.0
-        self.sync()
+        with self._lock.held():
+            entries = list(self._ledger.by_name.values())
+            self._surroundings.disk.leave()
+            self._hang_up([entry.name for entry in entries if not entry.is_waiting], deliberate=True)
+            self._heap.slabs.stop_reuse()
+            self._left_behind |= {entry.id for entry in entries if entry.is_waiting}
+            self._free_waiting([entry.name for entry in entries])
+            # The same workspace may be opened again, and its entries must then be new to the ledger.
+            self._heap.release_finished(False, (), self._ledger.spans_released)
+            self._set_problem(None)
+            self._set_risk(entries, None)
+            self._retry_at = 0.0
+            self._sync()
 
-    def end(self, deliberate: bool) -> None:
-        self._has_ended = True
-        self.choice.follow_notebook()
-        self._hang_up([], deliberate)
+    def say_goodbye(self) -> None:
+        """The process is ending on purpose. After a fatal CUDA error that still counts as a crash."""
+        if self._lock.bare.acquire(timeout=_EXIT_SECONDS):
+            self._lock.bare.release()  # Whoever had it is not stuck.
+            with self._lock.held():
+                self._has_ended = True
+                self._choice.follow_notebook()
+                self._hang_up([], deliberate=not self._backend.fatal_error())
 
     def leave_to_parent(self) -> None:
-        self._has_ended = True  # First, so that nothing is read from the parent's connection.
-        self._disconnect()
-        self._host.leave_disk()
-        self._free_waiting(list(self._ledger.current))
+        with self._lock.held():
+            self._has_ended = True  # First, so that nothing is read from the parent's connection.
+            self._disconnect()
+            self._surroundings.disk.leave()
+            self._free_waiting(list(self._ledger.by_name))

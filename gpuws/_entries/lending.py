@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from .._keeper.protocol import Message
 from .._memory.backend import Block
-from .._memory.heap import Heap
 from .ledger import Ledger
 
 LOAN_VERSION = 1
@@ -36,8 +35,8 @@ def loan_from(facts: Message) -> Loan:
 
 
 class Lending:
-    def __init__(self, heap: Heap, ledger: Ledger) -> None:
-        self._heap = heap
+    def __init__(self, ledger: Ledger) -> None:
+        self._heap = ledger.heap
         self._ledger = ledger
         self._loans: dict[str, Loan] = {}
         self._moves: dict[str, dict[str, int]] = {}  # For each loan, how often its blocks had moved when it began.
@@ -72,7 +71,7 @@ class Lending:
         return block_id not in self._heap.blocks
 
     def _touch(self, loan: Loan) -> None:
-        for entry in self._ledger.entries():
+        for entry in self._ledger.entries(checkpoints_too=True):
             if entry.id == loan.entry_id:
                 self._ledger.touch(entry)
 

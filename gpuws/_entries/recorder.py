@@ -89,7 +89,7 @@ class Recorder:
         else:
             self.catch_up(first_recordings_too=True)
         self._names, self._reach = names, None
-        if (names is None or names) and (self._store.objects or self._store.has_kept()):
+        if (names is None or names) and (self._store.object_entries() or self._store.has_kept()):
             self._mark(self._entries_in(self._reach_of_cell(namespace)))
 
     def after_cell(self) -> bool:

@@ -1,4 +1,4 @@
-"""The store: the only way in to the entries, the ledger and the keeper link.
+"""The store: the ledger, with the values that its entries stand for, their memory and their keeper.
 
 Each method takes the lock for itself, and `transaction` makes several into one step. The lock is never
 held across a copy or a wait for the device, so a cell hook that takes it waits for bookkeeping only.
@@ -8,143 +8,40 @@ import functools
 import operator
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping
 
-from .._errors import UnknownName, suggestion
-from .._memory.backend import IDLE_GRACE_SECONDS, Array, Block, Layout, Owner
+from .._memory.backend import HOST_CARD, IDLE_GRACE_SECONDS, RAM_CARD, Array, Owner
 from .._memory.heap import Heap, Span
 from .._memory.selection import LazyBackend
 from .._process import identity
-from .._units import printable
-from .._values.conversion import Key
-from .._values.holders.holder import Holder
-from .blocks import Blocks, new_descriptor
-from .entry import (
-    Attached,
-    Checkpoint,
-    Entry,
-    LastUse,
-    Member,
-    Namespace,
-    Origin,
-    OutOfDate,
-    Variable,
-    checkpoint_entry,
-)
-from .held_object import HeldObject
+from .._values.object_ids import Containers
+from .blocks import Blocks
+from .entry import Checkpoint, Entry, LastUse, Member, Namespace, Variable, checkpoint_entry
 from .housekeeping import Housekeeper
-from .keeper import Keeper
-from .keeper_link import KeeperLink, LinkHost
+from .keeper_link import KeeperLink
 from .ledger import Ledger
-from .lock import StoreLock
+from .recording import Footprint, Recording, Reference
 from .settings import WorkspaceSettings
-from .stored_objects import StoredObjects
-from .stored_values import StoredValues
 from .surroundings import Surroundings
 
 
-class Placed(NamedTuple):
-    """An array on the workspace's memory that no entry has yet. If it is dropped, its memory goes back."""
-
-    key: Key
-    layout: Layout
-    span: Span
-    array: Array
-    checksum: int | None = None
-
-
-def _without_checkpoints(entries: list[Entry]) -> list[Entry]:
-    """Checkpoints are entries to the ledger and the keeper, but not to the user."""
-    return [entry for entry in entries if not entry.checkpoint]
-
-
-class Store:
+class Store(Ledger):
     def __init__(
         self, settings: WorkspaceSettings, backend: LazyBackend, surroundings: Surroundings, housekeeper: Housekeeper
     ) -> None:
+        super().__init__(Heap(backend, lambda: settings.capacity, housekeeper.wake))
         self.settings = settings
+        self.keeper = KeeperLink(settings, self, backend, surroundings)
+        self.blocks = Blocks(self, self.keeper, backend, housekeeper)
         self._backend = backend
         self._surroundings = surroundings
         self._housekeeper = housekeeper
-        self._lock = StoreLock(self._notice_drops)
-        self._heap = Heap(backend, lambda: settings.capacity, housekeeper.wake)
-        self._ledger = Ledger(lambda name: self._link.mark(name))
-        say, say_once = map(self._outside_lock, (surroundings.say, surroundings.say_once))
-        release = functools.partial(self._release, may_fence=False)
-        host = LinkHost(
-            functools.partial(new_descriptor, backend), self.retire, release, self._leave_disk, say, say_once
-        )
-        self._link: KeeperLink = KeeperLink(settings, self._heap, self._ledger, host)
         self._bound_names: tuple[int, frozenset[str]] = (-1, frozenset())
         self._has_kept = -1, False
-        self.blocks = Blocks(self._lock, self._heap, self._ledger, self._link, backend, housekeeper)
-        self.values = StoredValues(
-            self._lock, self._heap, self._ledger, self.blocks, backend, surroundings, self._unknown
-        )
-        self.objects = StoredObjects(self._lock, self._ledger, housekeeper.wake, self.retire)
-        self.keeper = Keeper(self._lock, self._heap, self._ledger, self._link, backend)
-
-    def _outside_lock(self, say: Callable[[str], None]) -> Callable[[str], None]:
-        return lambda text: self._lock.run_afterwards(functools.partial(say, text))
-
-    def _leave_disk(self) -> None:
-        self._surroundings.disk.leave()
-
-    def transaction(self) -> AbstractContextManager[None]:
-        """One step that Ctrl-C cannot cut short, on a ledger that knows of every drop. Run no user code in it."""
-        return self._lock.held()
-
-    # Looking entries up.
-
-    @property
-    def version(self) -> int:
-        """Goes up with every change that a snapshot would show."""
-        return self._ledger.version
-
-    def entry(self, name: str) -> Entry | None:
-        return self._ledger.current.get(name)
-
-    def current(self) -> list[Entry]:
-        return _without_checkpoints(list(self._ledger.current.values()))
-
-    def checkpoints(self) -> list[Entry]:
-        """Oldest first."""
-        return sorted(self._ledger.checkpoints, key=operator.attrgetter("born"))
-
-    def names(self) -> list[str]:
-        return [entry.name for entry in self.current()] if self._ledger.checkpoints else list(self._ledger.current)
-
-    def entries(self) -> list[Entry]:
-        """The current entries, and then those whose memory is not back yet."""
-        with self._lock.held():
-            return _without_checkpoints(self._ledger.entries())
-
-    def entries_on(self, blocks: Iterable[Block]) -> list[Entry]:
-        with self._lock.held():
-            return self._ledger.entries_on(blocks)
-
-    def entries_using(self, spans: Iterable[Span]) -> list[Entry]:
-        with self._lock.held():
-            return list(dict.fromkeys(entry for span in spans for entry, _ in self._ledger.users_of(span)))
-
-    def spans_in_use(self, spans: Iterable[Span], except_by: str | None = None) -> set[Span]:
-        """Those that some entry has, other than one that is called `except_by`."""
-        with self._lock.held():
-            return {span for span in spans if any(entry.name != except_by for entry, _ in self._ledger.users_of(span))}
-
-    def is_on_disk(self, entry: Entry) -> bool:
-        return entry in self._ledger.on_disk
-
-    def has_departed(self, name: str) -> bool:
-        """Whether an entry of this name has lately given its memory back."""
-        return name in self._ledger.departed
 
     def bound_names(self) -> frozenset[str]:
         """The variables that held their own entry at the last change."""
-        with self._lock.held():
+        with self.lock.held():
             if self._bound_names[0] != self.version:
                 self._bound_names = self.version, frozenset(e.name for e in self.current() if e.is_bound())
             return self._bound_names[1]
@@ -155,269 +52,258 @@ class Store:
             self._has_kept = version, any(map(operator.attrgetter("kept"), self.current()))
         return self._has_kept[1]
 
-    def require(self, names: Iterable[object], nameless_too: bool = False) -> list[Entry]:
-        """One unknown name refuses them all. `nameless_too` accepts an entry whose variable is gone."""
-        entries = []
-        for name in dict.fromkeys(names):
-            entry = self.entry(name) if isinstance(name, str) else None
-            if entry is None or (entry.has_lost_name() and not nameless_too):
-                raise self._unknown(str(name))
-            entries.append(entry)
-        return entries
+    # From memory to values.
 
-    def _unknown(self, name: str) -> UnknownName:
-        shown = printable(name)
-        if self.has_departed(name) or any(entry.name == name for entry in self.entries()):
-            return UnknownName(
-                f"{shown} was dropped or freed. Unless kept, an entry ends with its variable. Declare it again."
-            )
-        hint = suggestion(name, self.names())
-        return UnknownName(f"The workspace has nothing called {shown}.{hint} %gpu ls lists them.")
+    def load(self, entries: Iterable[Entry | None]) -> None:
+        """Bring into memory those that are waiting on disk, and whatever shares with them. They go on waiting.
 
-    # Handing entries out.
+        The methods below do this by themselves. But it copies and may have to make room, so whoever is going to call
+        them within a transaction calls this first.
+        """
+        if on_disk := [entry for entry in entries if entry is not None and entry in self.on_disk]:
+            self._surroundings.disk.load(on_disk)
+
+    def map(self, entry: Entry) -> None:
+        """Give a waiting entry's spans their addresses."""
+        if not entry.is_waiting:
+            return
+        self.load([entry])
+        with self.lock.held():
+            unmapped = dict.fromkeys(m.span for m in entry.members if entry.is_waiting and m.held is None)
+            for block in dict.fromkeys(span.block for span in unmapped):
+                if not block.address:
+                    self.blocks.map(block, entry.title)
+                    self.touch(entry)
+            for span in unmapped:
+                owner = self.heap.own(span)
+                # Every entry that waits on the span holds it from now on, or it would go back with the first.
+                for user, member in self.users_of(span):
+                    if user.is_waiting:
+                        member.held = owner
+
+    def arrays_of(self, entry: Entry) -> list[Array] | None:
+        """The entry's arrays, or the bytes of an object's buffers. None if they have been dropped."""
+        self.map(entry)
+        with self.lock.held():
+            if entry.is_object:
+                return list(map(self.blocks.bytes_of, entry.members)) if entry.is_current else None
+            arrays = list(map(self._array_of, entry.live_members()))
+            return arrays if arrays and all(array is not None for array in arrays) else None
+
+    def _array_of(self, member: Member) -> Array | None:
+        """The array that was handed out, or else a new one on the same memory."""
+        array, span = member.present_array(), member.span
+        if array is None and (owner := span.owner()) is not None:
+            assert span.block.device is not None
+            array = self._backend().serving(span.block.card).wrap(owner, span.address, span.block.device, member.layout)
+            member.handed_out = weakref.ref(array)
+        return array
+
+    def value_of(self, entry: Entry) -> object:
+        """What the entry's name stands for: its array, a dict of them, or its object. A waiting entry goes on waiting.
+
+        A waiting object must have been put together first, which cannot be done under the lock.
+        """
+        self.load([entry])
+        with self.lock.held():
+            if entry.reference is not None and not entry.reference.is_dead():
+                return entry.value()
+            if entry.is_object or (arrays := self.arrays_of(entry)) is None:
+                raise self._unknown(entry.name)
+            if not entry.is_dict:
+                return arrays[0]
+            if (altered := entry.altered_dict()) is not None:
+                return altered
+            members = {member.key: array for member, array in zip(entry.live_members(), arrays, strict=True)}
+            bound = entry.variable_value()
+            same = isinstance(bound, dict) and all(dict.get(bound, key) is array for key, array in members.items())
+            return bound if same else members
 
     def take(self, entry: Entry, namespace: Namespace | None, hold: bool = False) -> object:
         """Hand an entry to the user, ending its wait. The caller then owns it, unless it is kept or to be held."""
-        with self._lock.held():
-            value = self.values.value_of(entry)
+        with self.lock.held():
+            value = self.value_of(entry)
             if entry.is_waiting:
-                self._ledger.move(entry, "live")
+                self._hold(entry)
+                self._move(entry, "live")
                 self._housekeeper.wake()
             if not entry.kept and not hold:
                 self._let_go(entry)
             is_bound = entry.variable is not None and entry.variable.namespace is namespace
             if namespace is not None and not (is_bound and entry.variable_value() is value):
-                self._lock.drop_afterwards(namespace.get(entry.name))
+                self.lock.drop_afterwards(namespace.get(entry.name))
                 namespace[entry.name], entry.variable = value, Variable(namespace, identity(value))
-                self._ledger.announce(entry)
+                self._announce(entry)
             self.note_use([entry])
             return value
 
-    # Changing entries.
+    def _hold(self, entry: Entry) -> None:
+        """Keep its value and its memory alive. `_let_go` undoes this."""
+        entry.held = (entry.value(),)
+        for member in entry.live_members():
+            member.held = member.span.owner()
 
-    def add(self, name: str, arrays: Iterable[Placed], origin: Origin, keep: bool) -> Entry:
-        """Make an entry, in place of any other of its name, whose mark it inherits. The caller must `take` it."""
-        members = [
-            Member(key, layout, span, checksum, handed_out=weakref.ref(array), held=array)
-            for key, layout, span, array, checksum in arrays
-        ]
-        return self._add(Entry(name, members, origin, kept=keep))
+    # Making and changing entries.
 
-    def add_object(
-        self, name: str, value: object, held: HeldObject, members: list[Member], origin: Origin, keep: bool
-    ) -> Entry:
-        """Like `add`. Each of `members` holds its span."""
-        with self._lock.held():
-            entry = self._add(Entry(name, members, origin, held, kept=keep))
-            self.objects.set_value(entry, value)
+    def add(self, entry: Entry, value: object = None) -> Entry:
+        """Put an entry in place of any other of its name, whose mark it inherits. It is held until it is taken.
+
+        Its spans have owners. `value` is its object, unless it has none or is waiting.
+        """
+        with self.lock.held():
+            self._hold(entry)
+            if (old := self.entry(entry.name)) is not None:
+                entry.kept |= old.kept and not entry.attached
+                self.retire(old, "replaced")
+            self._enter(entry)
+            if entry.is_object and not (entry.is_waiting or entry.checkpoint):
+                self.set_value(entry, value)
+            self._take_over_from_retired(entry)
             return entry
 
-    def add_attached(self, entry: Entry, value: object) -> None:
-        """Like `add`. Each member holds its span, and `value` is the entry's object if it has one."""
-        with self._lock.held():
-            for member in () if entry.object else entry.members:
-                member.held = self.values.array_of(member)
-            self._add(entry)
-            entry.kept = False
-            if entry.object:
-                self.objects.set_value(entry, value)
+    def _take_over_from_retired(self, entry: Entry) -> None:
+        """An earlier entry of its name, or an earlier checkpoint, is not left lingering on memory that it uses."""
+        spans = {member.span for member in entry.members}
+        for other in self.entries_using(spans):
+            if not other.is_current and (other.name == entry.name or entry.checkpoint):
+                self._strike_off(other, lambda member: member.span in spans)
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> Entry:
+        """Its spans have owners. Other checkpoints may have some of them too, or have had them."""
+        return self.add(checkpoint_entry(checkpoint))
+
+    def add_waiting(self, entry: Entry) -> None:
+        """Admit a saved entry whose spans have owners, in place of any other of its name. It waits to be taken."""
+        entry.state, entry.rescued = "waiting", not entry.kept
+        self.add(entry)
 
     def add_on_disk(self, entry: Entry) -> None:
         """Admit a waiting entry whose spans stand for buffers in a dump. Its name must be free."""
-        with self._lock.held():
-            for span in {member.span for member in entry.members if not self._ledger.users_of(member.span)}:
-                span.block.users += 1
-            self._ledger.on_disk.add(entry)
-            self._ledger.add(entry)
+        with self.lock.held():
+            self.on_disk.add(entry)
+            self.admit(entry)
             self._housekeeper.start()
 
     def bring_from_disk(self, entries: list[Entry], memories: Mapping[Span, tuple[Span, Owner]]) -> None:
         """`memories` has a copy of each of their spans. They go on waiting, now with the keeper."""
-        with self._lock.held():
+        with self.lock.held():
             entries = list(filter(self.is_on_disk, entries))  # Another thread may have freed some.
-            self._ledger.bring_from_disk(entries, {source: span for source, (span, _) in memories.items()})
+            self._replace_spans(entries, {source: span for source, (span, _) in memories.items()})
             for entry in entries:
-                for member in entry.members:
-                    member.held = member.span.owner() if entry.object else self.values.array_of(member)
-            self._link.sync()
+                self.on_disk.remove(entry)
+                self._hold(entry)
+                self._changed(entry)
+            self.keeper.sync()
 
-    def set_attached(self, entry: Entry, facts: Attached) -> None:
-        with self._lock.held():
-            entry.attached = facts
-            self._ledger.touch(entry)
+    def set_value(self, entry: Entry, value: object, loaded: Containers | None = None) -> None:
+        """Give an entry its live object. The workspace holds that until the entry is taken."""
+        with self.lock.held():
+            if entry.is_current:
+                self.lock.drop_afterwards((entry.reference, entry.held))
+                entry.reference = Reference(value, functools.partial(self._on_death, entry), loaded)
+                entry.held = (value,)
 
-    def add_checkpoint(self, checkpoint: Checkpoint) -> Entry:
-        """Its spans have owners. Other checkpoints may have some of them too, or have had them."""
-        entry = checkpoint_entry(checkpoint)
+    def _on_death(self, entry: Entry, _: object) -> None:
+        """Runs in a finalizer, on any thread, so it takes no lock."""
+        reference = entry.reference
+        if reference is None or not reference.is_dead():  # The entry has left, or has been given another object.
+            return
+        self._dead.append(entry)
+        entry.let_containers_go()
         for member in entry.members:
-            member.held = member.span.owner()
-        with self._lock.held():
-            self._ledger.add(entry)
-            for other in self.entries_using(member.span for member in entry.members):
-                if not other.is_current:
-                    self._ledger.hand_over(other, entry)
-            return entry
+            member.held = None
+        self._housekeeper.wake()
 
-    def add_waiting(self, entry: Entry) -> None:
-        """Admit a saved entry whose spans have owners, in place of any other of its name. It waits to be taken."""
-        with self._lock.held():
-            entry.state, entry.rescued = "waiting", not entry.kept
-            for member in entry.members:
-                member.held = member.span.owner() if entry.object else self.values.array_of(member)
-            self._add(entry)
-
-    def relabel(self, entry: Entry, label: str) -> None:
-        with self._lock.held():
-            assert entry.checkpoint is not None
-            entry.checkpoint = entry.checkpoint._replace(label=label)
-            self._link.mark(entry.name, only_outline=True)
-            self._ledger.touch(entry)
-
-    def reset(self, entry: Entry, saved: Entry, checksums: list[int | None]) -> None:
-        """An entry has been given the contents of a saved one, and takes its history too."""
-        with self._lock.held():
-            earlier = entry.origin, entry.out_of_date, entry.torn, [member.checksum for member in entry.members]
-            if earlier != (saved.origin, saved.out_of_date, saved.torn, checksums):
-                entry.origin, entry.out_of_date, entry.torn = saved.origin, saved.out_of_date, saved.torn
-                for member, checksum in zip(entry.members, checksums, strict=True):
-                    member.checksum = checksum
-                self._ledger.changed(entry)
-
-    def mark_torn(self, entry: Entry) -> None:
-        with self._lock.held():
-            entry.torn = True
-            self._ledger.changed(entry)
-
-    def _add(self, entry: Entry) -> Entry:
-        with self._lock.held():
-            if (old := self.entry(entry.name)) is not None:
-                entry.kept |= old.kept
-                self.retire(old, "replaced")
-            self._ledger.add(entry)
-            if old is not None:
-                self._ledger.hand_over(old, entry)
-            return entry
-
-    def set_origin(self, entry: Entry, origin: Origin) -> None:
-        with self._lock.held():
-            earlier, entry.origin = entry.origin, origin
-            if origin != earlier:
-                self._ledger.changed(entry)
-
-    def set_out_of_date(self, entry: Entry, state: OutOfDate | None) -> None:
-        with self._lock.held():
-            entry.out_of_date = state
-            self._ledger.changed(entry)
+    def record(self, entry: Entry, recording: Recording, members: list[Member], footprint: Footprint) -> None:
+        """Replace what a restart would bring back. `members` may include the entry's present ones."""
+        with self.lock.held():
+            if not entry.is_current:
+                return
+            self.lock.drop_afterwards(entry.footprint)
+            entry.footprint = footprint
+            if entry.reference is not None:
+                self.lock.drop_afterwards(entry.reference.loaded)
+                entry.reference.loaded = None
+            self.note_unrecorded(entry, None)
+            if recording != entry.recording or members != entry.members:
+                entry.recording = recording
+                self._set_members(entry, members)
 
     def set_kept(self, entry: Entry, kept: bool) -> None:
-        with self._lock.held():
+        with self.lock.held():
             if entry.is_waiting:
                 entry.expires = None if kept else entry.expires or time.time() + self.settings.linger
-                self._link.check_clocks()
-            elif kept and entry.object:
-                entry.object.held = (self.values.value_of(entry),)
+                self.keeper.check_clocks()
             elif kept:
-                for member in entry.live_members():
-                    member.held = self.values.array_of(member)
+                self._hold(entry)
             else:
                 self._let_go(entry)
             entry.kept = kept
-            self._ledger.changed(entry)
+            self._changed(entry)
 
     def set_in_use(self, entries: Iterable[Entry], in_use: bool) -> None:
         """While an entry is in use, the keeper has it down as one that a crash would leave torn."""
-        with self._lock.held():
+        with self.lock.held():
             for entry in entries:
                 if entry.is_current and entry.in_use != in_use:
                     entry.in_use = in_use
-                    self._link.mark(entry.name, only_outline=True)
-            self._link.sync()
-
-    def accept_torn(self, entry: Entry) -> None:
-        with self._lock.held():
-            if entry.torn:
-                entry.torn = False
-                self._ledger.changed(entry)
-
-    def _let_go(self, entry: Entry) -> None:
-        if entry.object:
-            self._lock.drop_afterwards(entry.object.held)
-            entry.object.held = ()
-            if entry.is_current:
-                return
-            self._lock.drop_afterwards((entry.object.reference, entry.object.footprint))
-            entry.object.reference = entry.object.footprint = None
-        for member in entry.members:
-            if member.held is not None:
-                self._lock.drop_afterwards(member.held)
-                member.held = None
-
-    def retire(self, entry: Entry, state: Literal["dropped", "freed", "replaced"] = "freed") -> None:
-        """Take an entry out of the workspace. Its memory goes back once nothing refers to it."""
-        with self._lock.held():
-            unheld = dict.fromkeys(m.span for m in entry.members if entry.is_waiting and m.held is None)
-            self._ledger.move(entry, state)
-            self._let_go(entry)
-            never_mapped = [span for span in unheld if not any(e.is_current for e, _ in self._ledger.users_of(span))]
-            for span in never_mapped:
-                self._heap.discard(span)
-            self._ledger.spans_dropped(never_mapped)
-            self._ledger.strike_off(entry, operator.attrgetter("is_borrowed"))
-            if entry.checkpoint:  # What a later one shares is that one's from now on.
-                self._ledger.strike_off(entry, lambda member: len(self._ledger.users_of(member.span)) > 1)
+                    self._outline_changed(entry)
+            self.keeper.sync()
 
     def free(self, names: Iterable[object], namespace: Namespace | None = None) -> list[Entry]:
         """Retire entries by name, and delete the variables in `namespace` that hold them."""
-        with self._lock.held():
+        with self.lock.held():
             entries = self.require(names, nameless_too=True)
             for entry in entries:
                 if namespace is not None and entry.is_value(namespace.get(entry.name)):
-                    self._lock.drop_afterwards(namespace.pop(entry.name, None))
+                    self.lock.drop_afterwards(namespace.pop(entry.name, None))
                 self.retire(entry)
             return entries
 
     def note_use(self, entries: Iterable[Entry]) -> None:
         """The running cell has named these, so they are the last that should be parked."""
         cell, now = self._surroundings.frontend.cell, time.monotonic()
-        with self._lock.held():
+        with self.lock.held():
             for entry in entries:
                 earlier, entry.last_use = entry.last_use, LastUse(cell or entry.last_use.cell, now)
                 if earlier.cell != entry.last_use.cell:
-                    self._ledger.touch(entry)
-
-    def note_holders(self, holders: Mapping[Member, tuple[Holder, ...]]) -> None:
-        with self._lock.held():
-            for member, found in holders.items():
-                member.holders = found if member.state == "live" else ()
-                for entry, _ in self._ledger.users_of(member.span):
-                    self._ledger.touch(entry)
-
-    def note_variable_changed(self, entry: Entry) -> None:
-        with self._lock.held():
-            self._ledger.touch(entry)
-
-    def send_news_to(self, news: deque[Entry] | None) -> None:
-        """Append to `news` each entry that is made, bound, marked or retired from now on."""
-        self._ledger.news = news
+                    self.touch(entry)
 
     # Giving memory back.
 
     def refresh(self) -> None:
         """Learn what has been dropped and what is waiting."""
-        if self._has_drops() or self._link.wants_to_open():
-            with self._lock.held():
-                self._link.look()
-                if self._heap.blocks or self._link.problem:
+        if self._has_drops() or self.keeper.wants_to_open():
+            with self.lock.held():
+                if self.keeper.wants_to_open():
+                    self.keeper.sync()
+                if self.heap.blocks or self.keeper.problem:
                     self._housekeeper.start()
         self._surroundings.disk.look()
 
+    def retire_abandoned(self) -> None:
+        """Let go of the objects whose death would never be noticed. Call it where the user's finalizers may run.
+
+        That is so if the workspace itself holds the object, or if the object lies on none of the workspace's
+        memory, by which an old output that holds it could be found.
+        """
+        for entry in self.object_entries():
+            if entry.state != "live" or entry.is_held or (reference := entry.reference) is None:
+                continue
+            if reference.is_weak and not entry.is_bound():  # One of them may lead back to the object.
+                entry.let_containers_go()
+            if reference.is_only_one() or (entry.has_lost_name() and not (reference.is_weak and _is_resident(entry))):
+                with self.lock.held():
+                    if entry.state == "live":
+                        self.retire(entry, "dropped")
+
     def settle(self) -> None:
         """Give back what can be given back now. Does not wait for device work."""
-        self.objects.retire_abandoned()
+        self.retire_abandoned()
         self._surroundings.disk.tend()
         while self._is_unsettled():
             self._release(may_fence=True)
-            if time.monotonic() > self._heap.last_fenced + IDLE_GRACE_SECONDS:
+            if time.monotonic() > self.heap.last_fenced + IDLE_GRACE_SECONDS:
                 return
             time.sleep(0)
 
@@ -425,24 +311,57 @@ class Store:
         """The housekeeping thread's part. It makes no fence, as the user's code may be capturing a graph."""
         self._surroundings.disk.tend()
         self._release(may_fence=False)
-        if self._heap.pending and not self._link.is_behind():
+        if self.heap.pending and not self.keeper.is_behind():
             self._housekeeper.hurry()
 
     def _is_unsettled(self) -> bool:
-        with self._lock.bare:  # The housekeeping thread may be halfway through a release, with nothing listed.
-            return bool(self._has_drops() or self._heap.pending or self._link.is_behind())
-
-    def _has_drops(self) -> bool:
-        return self._heap.has_dropped() or self.objects.has_dead()
-
-    def _notice_drops(self) -> None:
-        self.objects.retire_dead()
-        if self._heap.has_dropped():
-            self._ledger.spans_dropped(self._heap.take_dropped())
+        with self.lock.bare:  # The housekeeping thread may be halfway through a release, with nothing listed.
+            return bool(self._has_drops() or self.heap.pending or self.keeper.is_behind())
 
     def _release(self, may_fence: bool) -> None:
-        with self._lock.held():
+        with self.lock.held():
             # The keeper goes first: after a crash it must not offer a range that was given to another array.
-            if self._link.is_behind():
-                self._link.sync()
-            self._heap.release_finished(may_fence, self._link.held_back(), self._ledger.spans_released)
+            if self.keeper.is_behind():
+                self.keeper.sync()
+            self.heap.release_finished(may_fence, self.keeper.held_back(), self.spans_released)
+
+    # Forks.
+
+    def before_fork(self) -> None:
+        self.lock.bare.acquire()
+        self.heap.slabs.stop_reuse(HOST_CARD, RAM_CARD)  # The child goes on reading the pages that it has not written.
+
+    def after_fork_in_parent(self) -> None:
+        self.lock.bare.release()
+
+    def after_fork_in_child(self) -> None:
+        """The child must neither keep the parent's memory taken nor free it."""
+        self.lock.bare.release()
+        with self.lock.held():
+            blocks = self.blocks.all()
+            if self._backend.started:
+                self._backend.started.leave_to_parent(blocks)
+            for block in blocks:
+                block.close_descriptor()
+                self.heap.slabs.close(block)
+            self.keeper.leave_to_parent()
+
+    # Earlier spellings, until the last callers have moved.
+
+    @property
+    def values(self) -> "Store":
+        return self
+
+    @property
+    def objects(self) -> "Store":
+        return self
+
+    def live(self) -> list[Entry]:
+        return self.live_objects()
+
+    def all(self) -> list[Entry]:
+        return self.object_entries()
+
+
+def _is_resident(entry: Entry) -> bool:
+    return any(member.buffer and not member.buffer.is_copy for member in entry.members)

@@ -14,7 +14,7 @@ from .._declarations import out_of_date
 from .._declarations.results import Outcome
 from .._entries import foreign_entries
 from .._entries.entry import Entry, Member, Namespace, Origin, OutOfDate, refuse_on_cluster, spans_of
-from .._entries.held_object import HeldObject, Lineage
+from .._entries.held_object import Lineage
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
 from .._entries.surroundings import Surroundings
@@ -92,13 +92,13 @@ class Attacher:
         borrowing.begin(self._reader_name(), name)
         members = self._mapped(borrowing)
         value, members = self._object_on(borrowing, members) if source.object else (None, members)
-        held = source.object and HeldObject(source.object.recording._replace(skeleton=b""), Lineage(time.time()))
+        recording, lineage = source.recording._replace(skeleton=b""), Lineage(time.time() if source.is_object else 0.0)
         origin = Origin(None, "__main__", self._surroundings.frontend.cell)
-        entry = Entry(name, members, origin, held, attached=borrowing.facts, torn=borrowing.is_torn)
+        entry = Entry(name, members, origin, recording, lineage, attached=borrowing.facts, torn=borrowing.is_torn)
         with store.transaction():
             self._require_replaceable(name)
             out_of_date.note_replacement(store, store.entry(name))
-            store.add_attached(entry, value)
+            store.add(entry, value)
             self._followed.append(_Followed(borrowing, entry))
             out_of_date.mark(store, entry, _mark_of(borrowing))
             value = store.take(entry, namespace)

@@ -9,7 +9,7 @@ from .._data.transfers import Transfers
 from .._entries import reach
 from .._entries.descriptions import skeleton_of
 from .._entries.entry import Entry, Member, refuse_on_cluster, require_own
-from .._entries.held_object import HeldObject, Lineage, Recording
+from .._entries.held_object import Lineage, Recording
 from .._entries.intake import Intake, facts_of
 from .._entries.recorder import Recorder
 from .._entries.store import Store
@@ -126,7 +126,7 @@ class Capturer:
             return saved
         holders.append(parts := self._intake.take_apart(entry.name, value))
         lineage = entry.object.lineage._replace(pristine=None) if entry.object else Lineage(entry.born)
-        saved.object = HeldObject(Recording(type(value).__name__, parts.skeleton, tuple(parts.left_out)), lineage)
+        saved.recording, saved.lineage = Recording(type(value).__name__, parts.skeleton, tuple(parts.left_out)), lineage
         saved.members, find = [], self._store.blocks.span_finder()
         for buffer in parts.buffers:
             holders.append(buffer.as_bytes())  # This also waits for a library that computes in the background.

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._entries.entry import Checkpoint, Entry, Member, spans_of
-from .._entries.held_object import HeldObject, Lineage, Recording
+from .._entries.held_object import Lineage, Recording
 from .._entries.intake import Memory
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
@@ -129,7 +129,7 @@ class Checkpoints:
 
     def put_back_as(self, entry: Entry, recording: Recording, lineage: Lineage, members: list[Member]) -> None:
         """Give an object the skeleton that it had earlier, over those of its buffers that it had then."""
-        earlier = dataclasses.replace(entry, members=members, object=HeldObject(recording, lineage))
+        earlier = dataclasses.replace(entry, members=members, recording=recording, lineage=lineage)
         self._put_back.put_back([saved_copy(earlier)], may_take_memory=True)
 
     def add(self, checkpoint: Checkpoint, memories: list[Memory], earlier: Entry | None = None) -> Entry:

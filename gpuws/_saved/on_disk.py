@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from .._entries.entry import Checkpoint, Entry, LastUse, Origin, checkpoint_entry
-from .._entries.held_object import HeldObject, Lineage, Recording
+from .._entries.held_object import Recording
 from .._entries.intake import Memory
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
@@ -49,7 +49,7 @@ def _unreadable(title: str, moment: float) -> Entry:
     """It holds the name, so that a declaration fails and does not start anew."""
     if title.startswith(_CHECKPOINT):
         return checkpoint_entry(Checkpoint(title.removeprefix(_CHECKPOINT), moment, None, [], {}, {}))
-    return Entry(title, [], Origin(None, "__main__"), HeldObject(Recording("unreadable", b""), Lineage(0.0)), kept=True)
+    return Entry(title, [], Origin(None, "__main__"), Recording("unreadable", b""), kept=True)
 
 
 def stored_in(note: Note) -> Iterator[Stored]:

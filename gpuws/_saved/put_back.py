@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from .._entries import sharers
 from .._entries.contents import Contents
 from .._entries.descriptions import skeleton_of
-from .._entries.entry import Entry, OutOfDate, spans_of
-from .._entries.held_object import HeldObject
+from .._entries.entry import Entry, Member, OutOfDate, spans_of
 from .._entries.intake import Intake
 from .._entries.recorder import Recorder, footprint_of, recording_of
-from .._entries.store import Placed, Store
+from .._entries.store import Store
 from .._entries.stored_objects import held_by
 from .._entries.surroundings import Surroundings
 from .._errors import Error
@@ -216,14 +215,9 @@ class PutBack:
     def _commit_arrays(self, job: _Job, targets: _Targets, is_pristine: bool) -> Entry:
         store, backend, saved, entry = self._store, self._backend(), job.saved, job.entry
         if entry is None:
-            placed = []
-            for member in saved.members:
-                span = targets.spans[member.span]
-                owner = span.owner()
-                assert owner is not None and span.block.device is not None
-                array = backend.wrap(owner, span.address, span.block.device, member.layout)
-                placed.append(Placed(member.key, member.layout, span, array))
-            job.value, entry = [each.array for each in placed], store.add(saved.name, placed, saved.origin, saved.kept)
+            placed = [Member(m.key, m.layout, targets.spans[m.span], None) for m in saved.members]
+            entry = store.add(Entry(saved.name, placed, saved.origin, kept=saved.kept))
+            job.value = store.arrays_of(entry)
         elif entry.variable and (altered := entry.altered_dict()) is not None:
             members = dict(zip((member.key for member in entry.members), job.value, strict=True))
             if identity(altered) == entry.variable.identity:
@@ -254,8 +248,9 @@ class PutBack:
         recording, footprint = self._recorder.ahead_of_waiting(recording_of(value, housed), entry), footprint_of(housed)
         with store.transaction():
             if entry is None or not entry.is_current:
-                held = HeldObject(recording, lineage, footprint=footprint)
-                entry = store.add_object(saved.name, value, held, members, saved.origin, saved.kept)
+                entry = Entry(saved.name, members, saved.origin, recording, lineage, kept=saved.kept)
+                entry.footprint = footprint
+                store.add(entry, value)
             else:
                 store.objects.set_value(entry, value)
                 store.objects.record(entry, recording, members, footprint)

@@ -1,13 +1,11 @@
 """Saved entries. They are described as the workspace's own are, but are in no ledger and own no memory."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 
 import xxhash
 
 from .._entries.descriptions import skeleton_of
 from .._entries.entry import Entry, Member
-from .._entries.held_object import HeldObject
 from .._memory.backend import HOST_CARD, RAM_CARD, Array, Backend, Block
 from .._memory.heap import Span
 from .._values.header import header_of
@@ -20,8 +18,7 @@ def saved_copy(entry: Entry, spans: Mapping[Span, Span] | None = None) -> Entry:
         Member(m.key, m.layout, m.span if spans is None else spans[m.span], m.checksum, start=m.start, buffer=m.buffer)
         for m in entry.live_members()
     ]
-    held = entry.object and HeldObject(entry.object.recording, entry.object.lineage)
-    return dataclasses.replace(entry, members=members, object=held, state="live", variable=None, in_use=False)
+    return entry.copy(members)
 
 
 def span_at(backend: Backend, address: int, nbytes: int, device: int | None) -> Span:

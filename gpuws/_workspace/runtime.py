@@ -118,8 +118,8 @@ class Runtime:
         atexit.register(self._exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
-                before=store.keeper.before_fork,
-                after_in_parent=store.keeper.after_fork_in_parent,
+                before=store.before_fork,
+                after_in_parent=store.after_fork_in_parent,
                 after_in_child=self._after_fork_in_child,
             )
 
@@ -221,7 +221,7 @@ class Runtime:
 
     def _exit(self) -> None:
         self.leave(is_last_chance=True)
-        self.store.keeper.stop_releasing()
+        self.store.heap.closed = True  # From here on nothing is unmapped: the system takes it all back.
         self.housekeeper.stop(_EXIT_SECONDS)
 
     def _after_fork_in_child(self) -> None:
@@ -229,4 +229,4 @@ class Runtime:
         if self._attacher is not None:
             self._attacher.leave_to_parent()
         self.adopted.clear()  # The parent frees it.
-        self.store.keeper.after_fork_in_child()
+        self.store.after_fork_in_child()

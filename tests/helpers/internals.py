@@ -42,7 +42,7 @@ def transaction():
 
 def lock_is_free():
     """Whether another thread could take the workspace's lock, given time for the housekeeping thread to finish."""
-    lock = _runtime().store._lock.bare
+    lock = _runtime().store.lock.bare
     with ThreadPoolExecutor(1) as other_thread:
         return other_thread.submit(lambda: lock.acquire(timeout=5) and not lock.release()).result()
 

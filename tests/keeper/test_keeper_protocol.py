@@ -118,7 +118,7 @@ def test_declaring_the_name_of_a_later_releases_array_leaves_that_array_whole(la
     declare = start + "print(ws.declare('x', lambda: print('evaluated') or gpuws.xp.array([7]), keep=True).tolist())"
     printed = [lab.python("-c", declare, GPUWS_WORKSPACE="recorded").stdout for _ in range(2)]
     assert printed == ["evaluated\n[7]\n", "[7]\n"]
-    assert stored().keys() - before.keys() == {"x (format 2)"}
+    assert stored().keys() - before.keys() == {"x+"}
     assert lab.python("-c", start + "ws.free('x')", GPUWS_WORKSPACE="recorded").returncode == 0
     assert "x" in before and stored() == before
 

@@ -9,7 +9,7 @@ from importlib import metadata
 from ... import _library_internals as library_internals
 from ..._data.pinned import PinnedMemory
 from ..._declarations import file_reads
-from ..._entries.keeper import Keeper
+from ..._entries.keeper_link import KeeperLink
 from ..._entries.settings import WorkspaceSettings
 from ..._errors import Error
 from ..._keeper import client, rendezvous
@@ -84,7 +84,7 @@ def _backend_rows(settings: WorkspaceSettings, lazy: LazyBackend) -> Iterator[tu
         yield "blocks", f"plain allocations, as {cause}. Entries cannot survive a restart, be parked or be attached."
 
 
-def _keeper_rows(settings: WorkspaceSettings, keeper: Keeper) -> Iterator[tuple[str, str]]:
+def _keeper_rows(settings: WorkspaceSettings, keeper: KeeperLink) -> Iterator[tuple[str, str]]:
     if sys.platform != "linux":
         yield "keeper", "needs Linux, so entries end with their process"
         return
@@ -110,7 +110,7 @@ def _keeper_rows(settings: WorkspaceSettings, keeper: Keeper) -> Iterator[tuple[
         yield "workspace", "has no name here, so entries end with this process. GPUWS_WORKSPACE gives it one."
 
 
-def diagnose(settings: WorkspaceSettings, backend: LazyBackend, keeper: Keeper, pinned: PinnedMemory) -> str:
+def diagnose(settings: WorkspaceSettings, backend: LazyBackend, keeper: KeeperLink, pinned: PinnedMemory) -> str:
     version, limit = selection.driver_version(), system.descriptor_limit()
     rows = [
         ("versions", _versions()),

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..._entries.entry import Entry, Member
-from ..._entries.held_object import HeldObject
 from ..._memory.backend import DISK_CARD, RAM_CARD
 from ..._values.holders.holder import Holder, condensed
 from .readers import LoanInfo
@@ -156,7 +155,7 @@ def _is_parked(members: list[Member]) -> bool:
     )
 
 
-def _as_object(info: ArrayInfo, held: HeldObject, members: list[Member]) -> ArrayInfo:
+def _as_object(info: ArrayInfo, held: Entry, members: list[Member]) -> ArrayInfo:
     roles: collections.Counter[str] = collections.Counter()
     parameters = 0
     for member in members:
