@@ -13,9 +13,8 @@ with _importing():
     from ._errors import Error, OutOfMemory
     from ._notebook import jupyter_kernel as _jupyter_kernel
     from ._workspace.files import load, save
-    from ._workspace.pinning import pin, pinned
     from ._workspace.sharing import attach
-    from ._workspace.transfers import map_chunks, to_device, to_device_async, to_host, to_host_async
+    from ._workspace.transfers import map_chunks, pin, pinned, to_device, to_device_async, to_host, to_host_async
     from ._workspace.workspace import GPUWorkspace
     from ._workspace.workspace import the_runtime as _the_runtime
     from ._workspace.workspace import the_workspace as _the_workspace

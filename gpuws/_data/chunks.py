@@ -12,9 +12,8 @@ from .._memory.backend import Array, Layout, layout_of
 from .._process import uninterrupted
 from .._progress import Progress
 from .._units import MiB
-from .background import Transfer
-from .copier import Copier, new_on_host
 from .mover import HostArray, Pair
+from .transfers import Copier, Transfer, new_on_host
 
 _CHUNK_BYTES = 256 * MiB
 # On the host backend the chunks in flight take RAM in addition to the array.

@@ -10,8 +10,7 @@ from .._memory.dtypes import is_float8
 from .._units import format_list, printable
 from . import advice, npy, npz, safetensors_file
 from .shards import INDEX_ENDING, INDEX_SUFFIX
-from .stored import DataFile, StoredArray
-from .surplus import Inventory, Surplus
+from .stored import DataFile, FileExtras, Inventory, StoredArray
 
 MOST_MEMBERS = 100_000
 
@@ -57,7 +56,7 @@ def opened(
     key: str | None,
     name: str = "x",
     as_tensors: bool = False,
-    tell: Callable[[Surplus], object] = lambda surplus: None,
+    tell: Callable[[FileExtras], object] = lambda extras: None,
 ) -> Iterator[StoredArray | dict[str, StoredArray]]:
     """The file's array or arrays, checked against its size. `name` is for the declarations in advice.
 
@@ -69,7 +68,7 @@ def opened(
             if key is not None:
                 raise file.refusal("a .npy file holds one array, which has no key. Leave the key out")
             array = npy.open_array(file)
-            tell(file.surplus)
+            tell(file.extras)
             yield array
             return
         archive = _archive(file, start, name)
@@ -87,7 +86,7 @@ def opened(
                     "a PyTorch tensor; --key or key= loads another member alone",
                     member,
                 )
-        tell(file.surplus)
+        tell(file.extras)
         yield members if key is None else members[key]
 
 
@@ -99,12 +98,12 @@ def inventory(path: str) -> Inventory | None:
         start = file.read(0, 512)
         if start.startswith(npy.MAGIC):
             npy.open_array(file)
-            return Inventory([], file.surplus)
+            return Inventory([], file.extras)
         archive = _archive(file, start, "x")
         for member in archive.entries if isinstance(archive, safetensors_file.Shards) else ():
             with contextlib.suppress(Error):
                 archive.open_array(member)  # This reads its shard's metadata.
-        return Inventory(list(archive.entries), file.surplus)
+        return Inventory(list(archive.entries), file.extras)
     return None
 
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from .._errors import Error
-from .._memory.backend import Array, Backend, wait_until
+from .._memory.backend import Array, Backend, piece_indices, wait_until
 from .._memory.bus import host_address
-from .._memory.pieces import piece_indices
 from .._progress import Progress
 from .._units import MiB
 from .pinned import PinnedMemory

@@ -11,8 +11,7 @@ from numpy.lib import format as npy_format
 
 from .._memory.backend import Layout
 from .._units import plural
-from .stored import DataFile, StoredArray, checked_layout
-from .surplus import Surplus
+from .stored import DataFile, FileExtras, StoredArray, checked_layout
 
 MAGIC = npy_format.MAGIC_PREFIX
 LONGEST_HEADER = 10_000  # NumPy's own limit: it parses the header as Python.
@@ -59,7 +58,7 @@ def open_array(file: DataFile) -> StoredArray:
     layout, is_swapped, header = read_header(file, None, io.BytesIO(file.read(0, 12 + LONGEST_HEADER)).read)
     file.require_bytes(len(header), layout.nbytes, None)
     if rest := file.size - len(header) - layout.nbytes:  # Calling np.save twice on one open file does this.
-        file.surplus = Surplus(unkept=(f"the {plural(rest, 'byte')} after the first array",))
+        file.extras = FileExtras(unkept=(f"the {plural(rest, 'byte')} after the first array",))
     return StoredArray(file, None, layout, len(header), is_swapped)
 
 

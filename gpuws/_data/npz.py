@@ -14,8 +14,7 @@ from typing import Any
 from .._units import KiB, MiB
 from . import npy
 from .ring import Bytes, Piece
-from .stored import DataFile, StoredArray
-from .surplus import Surplus
+from .stored import DataFile, FileExtras, StoredArray
 
 MAGICS = (b"PK\3\4", b"PK\5\6")
 
@@ -127,7 +126,7 @@ class Archive:
             _require_modest_directory(file)
             self._zip = zipfile.ZipFile(file.handle)
         entries = [entry for entry in self._zip.infolist() if not self._is_clutter(entry)]
-        file.surplus = Surplus(comment=self._zip.comment)
+        file.extras = FileExtras(comment=self._zip.comment)
         self.entries = {entry.filename.removesuffix(".npy"): entry for entry in entries}
         starts = sorted(entry.header_offset for entry in entries)
         self._ends = dict(itertools.pairwise([*starts, self._zip.start_dir]))

@@ -11,8 +11,8 @@ from .._errors import Error, OutOfMemory
 from .._memory import system
 from .._memory.backend import GRANULARITY, HOST_CARD, Backend, Block, Owner, bytes_at
 from .._memory.bus import LockRefused, host_address
+from .._memory.heap import LARGEST_SMALL, Slabs
 from .._memory.idle import IdleWork
-from .._memory.slabs import LARGEST_SMALL, Slabs
 from .._units import format_size, round_up
 from .page_locks import Hold, PageLocks
 

@@ -4,6 +4,7 @@ One thread copies at a fraction of the bus's rate, and the bus needs pinned memo
 slot each, and the bus serves some while the rest copy.
 """
 
+import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -14,11 +15,83 @@ from .._errors import Error, OutOfMemory
 from .._memory import system
 from .._memory.backend import Backend, bytes_at
 from .._memory.bus import Bus, host_address
+from .._process import THREAD_PREFIX, Flag, uninterrupted
 from .._units import KiB, MiB, round_up
-from .crew import Crew
 from .pinned import PinnedMemory
 
+_WATCH_SECONDS = 0.05
+
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+class _Job:
+    def __init__(self, work: Callable[[int], None], count: int) -> None:
+        self.work: Callable[[int], None] | None = work
+        self.errors: list[BaseException] = []
+        self.stopped = False
+        self.over = Flag()
+        self.working = list(range(count))
+
+    def take_part(self, number: int) -> None:
+        try:
+            assert self.work is not None
+            self.work(number)
+        except BaseException as error:
+            self.errors.append(error)
+            self.stopped = True
+
+    def leave(self) -> None:
+        if self.working.pop() == 0:
+            self.work = None  # An idle thread must keep no array alive.
+            self.over.set()
+
+
+class ThreadGroup:
+    """Threads that run one function side by side, and that are all out of it before the caller goes on.
+
+    They are daemons: those of `concurrent.futures` are joined at exit before anything can stop them.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = f"{THREAD_PREFIX}{name}"
+        self._calls: list[queue.SimpleQueue[_Job]] = []
+        self._job: _Job | None = None
+
+    @property
+    def is_stopping(self) -> bool:
+        """`work` must look at this often."""
+        return self._job is None or self._job.stopped
+
+    def run(self, work: Callable[[int], None], count: int, watch: Callable[[], None]) -> None:
+        """Run `work(0)` to `work(count - 1)`, calling `watch` meanwhile. One call at a time."""
+        job, called = _Job(work, count), False
+        try:
+            with uninterrupted():
+                while len(self._calls) < count:
+                    calls: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+                    threading.Thread(None, _serve, self._name, (calls, len(self._calls)), daemon=True).start()
+                    self._calls.append(calls)
+                self._job, called = job, True
+                for calls in self._calls[:count]:
+                    calls.put(job)
+            while not job.over.wait(_WATCH_SECONDS):
+                watch()
+        finally:
+            job.stopped = True
+            with uninterrupted():
+                if called:
+                    job.over.wait()
+                self._job = None
+                errors, job.errors = job.errors[:1], []
+        if errors:
+            raise errors.pop()
+
+
+def _serve(calls: "queue.SimpleQueue[_Job]", number: int) -> None:
+    while True:
+        job = calls.get()
+        job.take_part(number)
+        job.leave()
 
 
 class Piece(NamedTuple):
@@ -62,7 +135,7 @@ class Ring:
         self._bus = backend.bus
         self._pinned = pinned
         self._is_upload = is_upload
-        self._crew = Crew("upload" if is_upload else "download")
+        self._threads = ThreadGroup("upload" if is_upload else "download")
         self._turn = threading.Lock()
         self._staging: Bytes | None = None
 
@@ -86,7 +159,7 @@ class Ring:
                     if run is None:
                         return
                     for piece in run:
-                        if self._crew.is_stopping:
+                        if self._threads.is_stopping:
                             return
                         yield piece
                         moved[number] += piece.nbytes
@@ -99,7 +172,7 @@ class Ring:
                     else:
                         move_through(self._bus, staging[number * size :][:size], piece, self._is_upload)
 
-            self._crew.run(work, threads, lambda: watch(sum(moved)))
+            self._threads.run(work, threads, lambda: watch(sum(moved)))
 
     def _stage(self, wanted: int, least: int) -> Bytes:
         """As much pinned memory as there is room for, up to `wanted`; failing that, pageable memory."""

@@ -14,11 +14,10 @@ import numpy as np
 from .._errors import Error
 from .._memory.backend import Layout
 from .._memory.dtypes import as_dtype
-from .._units import round_up
-from .json_header import LONGEST_HEADER as LONGEST_HEADER
-from .json_header import read_object
-from .stored import DataFile, StoredArray, checked_layout
-from .surplus import Surplus
+from .._units import MiB, round_up
+from .stored import DataFile, FileExtras, StoredArray, checked_layout
+
+LONGEST_HEADER = 100_000_000  # The safetensors library's own limit.
 
 METADATA = "__metadata__"
 
@@ -28,6 +27,41 @@ _MOST_HEADER_TOKENS = 2_800_000
 _MOST_INDEX_TOKENS = 700_000
 
 _CODES = {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint", "float") for bits in (16, 32, 64)}
+
+
+def _has_more_tokens_than(most: int, file: DataFile, offset: int, length: int) -> bool:
+    """Count the strings, and the commas and opening brackets outside them. Each costs the parser an object."""
+    count, is_in_string, carried = 0, False, b""
+    for start in range(0, length, MiB):
+        text = (carried + file.read(offset + start, min(MiB, length - start))).replace(b"\\\\", b"")
+        carried = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(pieces[is_in_string::2])
+        count += len(pieces) // 2 + sum(map(outside.count, (b",", b"[", b"{")))
+        is_in_string ^= len(pieces) % 2 == 0
+        if count > most:
+            return True
+    return False
+
+
+def _read_object(file: DataFile, offset: int, length: int, most_tokens: int, what: str) -> dict[str, Any]:
+    """Read a JSON header that may be of any size, without letting it fill the memory."""
+    if length > LONGEST_HEADER:
+        raise file.damage(f"{what} claims {length:,} bytes, and the limit is {LONGEST_HEADER:,}")
+    file.require_bytes(offset, length, None)
+    if length > most_tokens and _has_more_tokens_than(most_tokens, file, offset, length):
+        raise file.refusal(f"{what} has more than {most_tokens:,} parts. Unless it is damaged, split the checkpoint")
+    try:
+        header = json.loads(file.read(offset, length))
+    except (RecursionError, ValueError) as error:
+        raise file.damage(f"{what} is not JSON ({error!s:.100})") from None
+    except MemoryError:
+        raise file.refusal(f"there is not enough RAM to read {what} of {length:,} bytes. Free some") from None
+    if not isinstance(header, dict):
+        raise file.damage(f"{what} is not a JSON object")
+    return header
+
+
 _CODES |= {"BOOL": "bool", "I8": "int8", "U8": "uint8", "BF16": "bfloat16", "C64": "complex64"}
 _CODES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 _CODES |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
@@ -43,10 +77,10 @@ class Archive:
         self._file = file
         length = int.from_bytes(file.read(0, 8), "little")
         self._start = 8 + length
-        self.entries = read_object(file, 8, length, _MOST_HEADER_TOKENS, "its header")
+        self.entries = _read_object(file, 8, length, _MOST_HEADER_TOKENS, "its header")
         if isinstance(metadata := self.entries.pop(METADATA, None), dict):
             texts = {key: value for key, value in metadata.items() if isinstance(value, str)}
-            file.surplus = Surplus(dict(item for item in texts.items() if item not in _USUAL_METADATA.items()))
+            file.extras = FileExtras(dict(item for item in texts.items() if item not in _USUAL_METADATA.items()))
         position, previous = 0, None
         for begin, end, name in sorted((*self._offsets(name), name) for name in self.entries):
             if begin != position:
@@ -87,20 +121,20 @@ class Shards:
     def __init__(self, index: DataFile) -> None:
         self._index = index
         self._archives: dict[str, Archive] = {}
-        fields = read_object(index, 0, index.size, _MOST_INDEX_TOKENS, "the index")
+        fields = _read_object(index, 0, index.size, _MOST_INDEX_TOKENS, "the index")
         entries, metadata = fields.pop("weight_map", None), fields.pop("metadata", None)
         if not isinstance(entries, dict):
             raise index.damage("its weight_map is missing, or is not a JSON object")
         self.entries: dict[str, Any] = entries
         if isinstance(metadata, dict) and metadata.keys() - {"total_size"}:
             fields["metadata"] = {key: value for key, value in metadata.items() if key != "total_size"}
-        index.surplus = Surplus(index_fields=fields)
+        index.extras = FileExtras(index_fields=fields)
 
     def _add_metadata(self, more: Mapping[str, str]) -> None:
-        known = self._index.surplus
+        known = self._index.extras
         clashes = [f"each shard's own {key!r:.60}" for key in more if known.metadata.get(key, more[key]) != more[key]]
         unkept = tuple(dict.fromkeys([*known.unkept, *clashes]))
-        self._index.surplus = known._replace(metadata={**more, **known.metadata}, unkept=unkept)
+        self._index.extras = known._replace(metadata={**more, **known.metadata}, unkept=unkept)
 
     def open_array(self, name: str) -> StoredArray:
         shard = self.entries[name]
@@ -112,7 +146,7 @@ class Shards:
                 if not is_tensor_file(file.read(0, 64)):
                     raise file.refusal(f"{self._index.path} names it as a shard, but it is not a safetensors file")
                 self._archives[shard] = Archive(file)
-                self._add_metadata(file.surplus.metadata)
+                self._add_metadata(file.extras.metadata)
             finally:
                 file.close()
         if name not in self._archives[shard].entries:

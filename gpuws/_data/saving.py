@@ -15,16 +15,15 @@ from typing import IO
 import numpy as np
 
 from .._errors import Error
-from .._memory.backend import Array, Layout, layout_of
+from .._memory.backend import Array, Layout, layout_of, piece_indices
 from .._memory.dtypes import is_bfloat16, is_float8
-from .._memory.pieces import piece_indices
 from .._memory.system import file_version
 from .._progress import Progress
 from .._units import MiB, format_size, printable
 from . import npy, safetensors_file, shards
 from .direct_writer import Fetch, Sink, fast_writes, write_bytes
 from .shards import INDEX_ENDING, INDEX_SUFFIX
-from .surplus import Surplus
+from .stored import FileExtras
 
 SUFFIXES = (".npy", ".npz", ".safetensors", INDEX_SUFFIX)
 
@@ -95,12 +94,12 @@ def replacing(path: str, mode: int | None = None, temporary_name: str | None = N
 
 
 class Saver:
-    """`surplus` is written as far as it can be."""
+    """`extras` is written as far as it can be."""
 
-    def __init__(self, path: str, arrays: Mapping[str, Array], fetch: Fetch, surplus: Surplus) -> None:
+    def __init__(self, path: str, arrays: Mapping[str, Array], fetch: Fetch, extras: FileExtras) -> None:
         self._path = path
         self._target = _target_of(path)
-        self._surplus = surplus
+        self._extras = extras
         self._arrays = arrays
         self._fetch = fetch
         self._total = sum(array.nbytes for array in arrays.values())
@@ -109,9 +108,9 @@ class Saver:
         self._progress = Progress(f"saving {printable(os.path.basename(path))}")
 
     def losses(self) -> list[str]:
-        """The parts of the surplus for which this format has no place."""
+        """The parts of the extras for which this format has no place."""
         suffix = suffix_of(self._path)
-        return self._surplus.lost_in(suffix in (".safetensors", INDEX_SUFFIX), suffix == INDEX_SUFFIX, suffix == ".npz")
+        return self._extras.lost_in(suffix in (".safetensors", INDEX_SUFFIX), suffix == INDEX_SUFFIX, suffix == ".npz")
 
     def save(self, compress: bool, shard_bytes: int) -> None:
         path, suffix = printable(self._path), suffix_of(self._path)
@@ -164,7 +163,7 @@ class Saver:
                 with fast_writes(file, self._total) as sink:
                     return self._write_npy(sink, *self._arrays.values())
             with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED) as archive:
-                archive.comment = self._surplus.comment
+                archive.comment = self._extras.comment
                 for name, array in self._arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         self._write_npy(member, array)
@@ -173,7 +172,7 @@ class Saver:
         return {name: layout_of(self._arrays[name]) for name in names}
 
     def _write_tensors(self, path: str, names: list[str]) -> None:
-        header, order = safetensors_file.header_for(self._layouts(names), self._surplus.metadata)
+        header, order = safetensors_file.header_for(self._layouts(names), self._extras.metadata)
         with replacing(path) as file, fast_writes(file, sum(self._arrays[name].nbytes for name in names)) as sink:
             sink.write(header)
             for name in order:
@@ -208,7 +207,7 @@ class Saver:
                 shards.remove(directory, new if _identity(self._target) == before else old)
 
     def _index(self, weight_map: dict[str, str]) -> bytes:
-        fields = self._surplus.index_fields
+        fields = self._extras.index_fields
         metadata = {**fields.get("metadata", {}), "total_size": self._total}
         return json.dumps({**fields, "metadata": metadata, "weight_map": weight_map}, indent=2).encode()
 

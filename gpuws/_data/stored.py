@@ -1,4 +1,4 @@
-"""An array that lies in a file, and the reading of it in pieces."""
+"""A data file, the arrays that lie in it, and what else it holds."""
 
 import contextlib
 import functools
@@ -6,9 +6,9 @@ import math
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeGuard
+from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -16,11 +16,39 @@ from .._errors import Error
 from .._memory import dtypes
 from .._memory.backend import Layout
 from .._memory.system import absolute_path, file_version
-from .._units import format_size, printable
+from .._units import format_list, format_size, printable
 from .ring import Bytes, Piece
-from .surplus import Surplus
 
 _MOST_DIMENSIONS = 64
+
+
+class FileExtras(NamedTuple):
+    """What a file holds besides its arrays."""
+
+    metadata: Mapping[str, str] = {}  # Of a safetensors header, or of all the shards' together.
+    index_fields: Mapping[str, Any] = {}  # Those of an index, but for its weight map.
+    comment: bytes = b""  # Of a zip archive.
+    unkept: tuple[str, ...] = ()  # Descriptions of what no save can keep.
+
+    def __bool__(self) -> bool:
+        return any(map(len, self))
+
+    def lost_in(self, keeps_metadata: bool, keeps_index: bool, keeps_comment: bool) -> list[str]:
+        lost = list(self.unkept)
+        if self.metadata and not keeps_metadata:
+            lost.append(f"the metadata ({format_list(list(self.metadata))})")
+        if self.index_fields and not keeps_index:
+            inner = self.index_fields.get("metadata", {})
+            names = [*inner, *(name for name in self.index_fields if name != "metadata")]
+            lost.append(f"the index's fields ({format_list(names)})")
+        if self.comment and not keeps_comment:
+            lost.append("the archive's comment")
+        return lost
+
+
+class Inventory(NamedTuple):
+    members: list[str]
+    extras: FileExtras
 
 
 class MissingFile(Error, FileNotFoundError):
@@ -32,7 +60,7 @@ class DataFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.surplus = Surplus()  # The reader of its format fills this in.
+        self.extras = FileExtras()  # The reader of its format fills this in.
         self._absolute = absolute_path(path)
         self._seeking = threading.Lock()
         try:

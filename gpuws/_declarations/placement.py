@@ -15,10 +15,9 @@ from .._entries.ladder import Ladder, Need
 from .._errors import out_of_memory
 from .._memory import pools, system
 from .._memory.backend import Array, Backend, Block, Layout, Owner, layout_of
-from .._memory.heap import Span
-from .._memory.scratch import Scratch
+from .._memory.cupy_allocator import Scratch
+from .._memory.heap import LARGEST_SMALL, Span
 from .._memory.selection import LazyBackend
-from .._memory.slabs import LARGEST_SMALL
 from .._process import in_forked_child, uninterrupted
 from .._units import GiB, format_size
 from .._values.conversion import Key

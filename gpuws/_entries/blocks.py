@@ -7,10 +7,9 @@ from typing import NamedTuple
 from .._errors import Error, out_of_memory
 from .._memory import system
 from .._memory.backend import RAM_CARD, Array, Block, Owner, bytes_layout
-from .._memory.heap import Span
+from .._memory.heap import Span, padded
 from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
-from .._memory.slabs import padded
 from .._process import uninterrupted
 from .._units import as_word
 from .entry import Member

@@ -67,16 +67,16 @@ class Parking:
                 if block.shareable and not block.parked and block.card in cards and block not in spare:
                     wanted_at[block] = max(wanted_at.get(block, moment), moment)
         chosen: list[Block] = []
-        surplus = -shortfall
+        excess = -shortfall
         for block in sorted(wanted_at, key=wanted_at.__getitem__):
-            if surplus < 0:
+            if excess < 0:
                 chosen.append(block)
-                surplus += block.size
+                excess += block.size
         for block in reversed(chosen.copy()):  # A large block may have made small ones needless.
-            if block.size <= surplus:
+            if block.size <= excess:
                 chosen.remove(block)
-                surplus -= block.size
-        return chosen if surplus >= 0 else []
+                excess -= block.size
+        return chosen if excess >= 0 else []
 
     def park(self, blocks: list[Block], automatic: bool = False) -> list[Block]:
         """Park those of `blocks` that are on the device, and return them."""

@@ -14,14 +14,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from . import protocol, rendezvous
-from .protocol import Channel, Message, ProtocolError
+from .protocol import Message, MessageSocket, ProtocolError
 from .rendezvous import Unavailable
 
 T = TypeVar("T")
 Exchange: TypeAlias = Generator[None, None, T]
 
 PATIENCE_SECONDS = 1.5
-_BELL_SECONDS = 1.0
+_RECOVERY_SECONDS = 1.0
 _MOST_LAUNCHES = 20
 _RELAUNCH_SECONDS = 0.05
 
@@ -53,7 +53,7 @@ class HeldWorkspace:
             self.loans.append(item["loan"])
         elif "array" in item:
             self.arrays.append(item["array"])
-            self.label = self.label or item["array"].get("label")  # The first release's keeper has no other place.
+            self.label = self.label or item["array"].get("label")  # A b68c6e8 keeper has no other place.
 
     def attachment_ids(self) -> list[str]:
         return [block_id for block_id, facts in self.blocks.items() if facts.get("attachment")]
@@ -64,7 +64,7 @@ class HeldWorkspace:
 
 class Client:
     def __init__(self) -> None:
-        self.channel: Channel | None = None
+        self.channel: MessageSocket | None = None
         self.keeper_pid: int | None = None
         self.features: list[str] = []
         self.events: list[Message] = []
@@ -93,7 +93,7 @@ class Client:
         for attempt in range(_MOST_LAUNCHES):
             connection = rendezvous.connect(runtime_dir) or (yield from self._find_lost_keeper(runtime_dir))
             if connection is not None:
-                self.channel = Channel(connection)
+                self.channel = MessageSocket(connection)
                 try:
                     reply = yield from self.request({"op": "hello", "versions": [protocol.VERSION]})
                 except Disconnected:
@@ -110,12 +110,12 @@ class Client:
         raise Unavailable(f"no keeper came up in {rendezvous.keeper_directory(runtime_dir)}")
 
     def _find_lost_keeper(self, runtime_dir: str) -> Exchange[socket.socket | None]:
-        if (bell := rendezvous.ring(runtime_dir)) is None:
+        if (recovery := rendezvous.ask_for_recovery(runtime_dir)) is None:
             return None
-        with bell:
-            # Containers that share a network share the bell too, so the keeper that heard may be another's.
-            deadline, hung_up = time.monotonic() + _BELL_SECONDS, select.poll()
-            hung_up.register(bell, select.POLLIN)
+        with recovery:
+            # Containers that share a network share the recovery socket too, so the keeper that heard may be another's.
+            deadline, hung_up = time.monotonic() + _RECOVERY_SECONDS, select.poll()
+            hung_up.register(recovery, select.POLLIN)
             while not hung_up.poll(0) and time.monotonic() < deadline:
                 yield
         return rendezvous.connect(runtime_dir)

@@ -152,7 +152,7 @@ def close_descriptor(descriptor: int | None) -> None:
         os.close(descriptor)
 
 
-class Channel:
+class MessageSocket:
     """Messages and descriptors over a socket, without ever blocking."""
 
     def __init__(self, connection: socket.socket) -> None:

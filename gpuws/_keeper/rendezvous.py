@@ -50,7 +50,7 @@ def present_directory(runtime_dir: str) -> str:
     return next((d for d in directories if os.path.exists(os.path.join(d, protocol.SOCKET_NAME))), directories[0])
 
 
-def bell_address(directories: list[str]) -> bytes:
+def recovery_address(directories: list[str]) -> bytes:
     """An abstract socket, which no cleaner can remove. Having no permissions either, it carries no messages."""
     return b"\0gpuws-%d-%08x" % (os.geteuid(), binascii.crc32(os.fsencode(directories[-1])))
 
@@ -110,15 +110,15 @@ def _connect_in(directory: str) -> socket.socket | None:
             connection.close()
 
 
-def ring(runtime_dir: str) -> socket.socket | None:
+def ask_for_recovery(runtime_dir: str) -> socket.socket | None:
     """Ask a keeper that has lost its socket to make a new one. It hangs up once it has. None if no keeper hears."""
-    bell = socket.socket(socket.AF_UNIX)
-    bell.setblocking(False)
+    recovery = socket.socket(socket.AF_UNIX)
+    recovery.setblocking(False)
     with contextlib.suppress(OSError):
-        bell.connect(bell_address(keeper_directories(runtime_dir)))
-        if protocol.peer_credentials(bell)[1] == os.geteuid():
-            return bell
-    bell.close()
+        recovery.connect(recovery_address(keeper_directories(runtime_dir)))
+        if protocol.peer_credentials(recovery)[1] == os.geteuid():
+            return recovery
+    recovery.close()
     return None
 
 

@@ -9,43 +9,42 @@ import socket
 import sys
 import time
 
-from . import doors, protocol, rendezvous
-from .doors import Door
-from .holdings import HeldBlock, Holding, Holdings
-from .loans import Loan
-from .protocol import Channel, Message, ProtocolError
+from . import listeners, protocol, rendezvous
+from .holdings import HeldBlock, HeldLoan, Holding, Holdings
+from .listeners import Listener
+from .protocol import Message, MessageSocket, ProtocolError
 
 _EMPTY_SECONDS = 2.0  # Long enough for the first array to arrive, and to span a `del` and a re-run.
 _LONGEST_SLEEP = 3600.0
 _SPARE_DESCRIPTORS = 32  # A keeper that is full must still accept the client that comes to free it.
 
 
-class Client:
+class Connection:
     def __init__(self, connection: socket.socket, pid: int) -> None:
-        self.channel = Channel(connection)
+        self.channel = MessageSocket(connection)
         self.pid = pid
         self.death: int | None = None  # Readable once the process is dead, whoever inherited its socket.
         self.greeted = False
         self.holding: Holding | None = None
-        self.loan: tuple[Holding, Loan] | None = None
+        self.loan: tuple[Holding, HeldLoan] | None = None
         self.staged: list[HeldBlock] = []
         self.exit_note: int | None = None  # A file that is no longer empty if its death was deliberate.
 
 
 def _owner_pid(holding: Holding) -> int | None:
-    return holding.client.pid if isinstance(holding.client, Client) else None
+    return holding.client.pid if isinstance(holding.client, Connection) else None
 
 
 class Keeper:
-    def __init__(self, directories: list[str], door: Door, bell: socket.socket | None) -> None:
+    def __init__(self, directories: list[str], listener: Listener, recovery: socket.socket | None) -> None:
         self._directories = directories
-        self._door: Door | None = door
-        self._bell = bell
+        self._listener: Listener | None = listener
+        self._recovery = recovery
         self._holdings = Holdings()
-        self._clients: set[Client] = set()
+        self._clients: set[Connection] = set()
         self._selector = selectors.DefaultSelector()
-        for listener in filter(None, (door.listener, bell)):
-            self._selector.register(listener, selectors.EVENT_READ)
+        for listening in filter(None, (listener.socket, recovery)):
+            self._selector.register(listening, selectors.EVENT_READ)
         self._descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
 
     def run(self) -> None:
@@ -63,7 +62,7 @@ class Keeper:
                     return
             ready = self._selector.select(timeout)
             if not ready and exit_at is None:  # A wait has run out, and a dump needs the directory.
-                self._mend_door()
+                self._mend_listener()
             for key, _ in ready:
                 if key.data is None:
                     self._accept(key.fileobj)
@@ -71,22 +70,22 @@ class Keeper:
                     self._serve(key.data, dead=key.fd == key.data.death)
 
     def close(self) -> None:
-        if self._bell is not None:
-            self._bell.close()  # Before the lock goes, so that the next keeper can have the address.
-        self._close_door()
+        if self._recovery is not None:
+            self._recovery.close()  # Before the lock goes, so that the next keeper can have the address.
+        self._close_listener()
 
-    def _close_door(self) -> None:
-        if self._door is not None:
-            self._selector.unregister(self._door.listener)
-            self._door.close()
-            self._door = None
+    def _close_listener(self) -> None:
+        if self._listener is not None:
+            self._selector.unregister(self._listener.socket)
+            self._listener.close()
+            self._listener = None
 
-    def _mend_door(self) -> None:
-        if self._door is None or not self._door.is_in_place():
-            self._close_door()
-            self._door = doors.open_first(self._directories)
-            if self._door is not None:
-                self._selector.register(self._door.listener, selectors.EVENT_READ)
+    def _mend_listener(self) -> None:
+        if self._listener is None or not self._listener.is_in_place():
+            self._close_listener()
+            self._listener = listeners.open_first(self._directories)
+            if self._listener is not None:
+                self._selector.register(self._listener.socket, selectors.EVENT_READ)
 
     def _accept(self, listener: object) -> None:
         assert isinstance(listener, socket.socket)
@@ -99,11 +98,11 @@ class Keeper:
         if uid != os.geteuid():
             connection.close()
             return
-        if listener is self._bell:
+        if listener is self._recovery:
             with connection:
-                self._mend_door()
+                self._mend_listener()
             return
-        client = Client(connection, pid)
+        client = Connection(connection, pid)
         self._clients.add(client)
         self._selector.register(connection, selectors.EVENT_READ, client)
         # Linux before 5.3 has no pidfd. There, only the closing of the socket shows that a client has died.
@@ -111,7 +110,7 @@ class Keeper:
             client.death = os.pidfd_open(pid)
             self._selector.register(client.death, selectors.EVENT_READ, client)
 
-    def _serve(self, client: Client, dead: bool = False) -> None:
+    def _serve(self, client: Connection, dead: bool = False) -> None:
         channel = client.channel
         try:
             channel.flush()
@@ -129,18 +128,18 @@ class Keeper:
         else:
             self._watch(client)
 
-    def _watch(self, client: Client) -> None:
+    def _watch(self, client: Connection) -> None:
         events = selectors.EVENT_WRITE if client.channel.has_unsent else selectors.EVENT_READ
         self._selector.modify(client.channel.socket, events, client)
 
-    def _tell(self, client: Client, event: Message) -> None:
+    def _tell(self, client: Connection, event: Message) -> None:
         """It is sent at once, so that it arrives even if this process is killed after its next answer."""
         client.channel.queue({"event": event})
         with contextlib.suppress(OSError):  # The fault comes up again when that client is served.
             client.channel.flush()
         self._watch(client)
 
-    def _disconnect(self, client: Client) -> None:
+    def _disconnect(self, client: Connection) -> None:
         self._leave(client, deliberate=client.exit_note is not None and os.fstat(client.exit_note).st_size > 0)
         protocol.close_descriptor(client.exit_note)
         if client.loan is not None:
@@ -152,14 +151,14 @@ class Keeper:
             self._selector.unregister(client.death)
             os.close(client.death)
 
-    def _leave(self, client: Client, deliberate: bool) -> None:
+    def _leave(self, client: Connection, deliberate: bool) -> None:
         while client.staged:
             os.close(client.staged.pop().descriptor)
         if client.holding is not None:
             client.holding.leave(deliberate, time.time())
             client.holding = None
 
-    def _answer(self, client: Client, request: Message, descriptor: int | None) -> None:
+    def _answer(self, client: Connection, request: Message, descriptor: int | None) -> None:
         try:
             operation = protocol.operation_of(request)
             needs_workspace = operation in ("block", "commit", "fetch", "close")
@@ -175,17 +174,17 @@ class Keeper:
         finally:
             protocol.close_descriptor(descriptor)
 
-    def _hello(self, client: Client, request: Message) -> None:
+    def _hello(self, client: Connection, request: Message) -> None:
         client.greeted = protocol.VERSION in request["versions"]
         client.channel.queue({"done": {"version": protocol.VERSION, "pid": os.getpid(), "features": protocol.FEATURES}})
 
-    def _open(self, client: Client, request: Message) -> None:
+    def _open(self, client: Connection, request: Message) -> None:
         if client.holding is not None:
             raise ProtocolError("a workspace is already open")
         name, owner = request["name"], request["owner"]
         for holding in list(self._holdings.by_name.values()):
             # A kernel that has just died may have sent requests that are still unread, and those must apply first.
-            if isinstance(holding.client, Client) and (holding.name == name or holding.owner == owner):
+            if isinstance(holding.client, Connection) and (holding.name == name or holding.owner == owner):
                 self._serve(holding.client)
         self._holdings.expire(time.time())
         holding = client.holding = self._holdings.find(name, owner)
@@ -197,7 +196,7 @@ class Keeper:
         answer = {"name": holding.name, **holding.label_field(), **({"rivals": rivals} if rivals else {})}
         client.channel.queue({"done": answer})
 
-    def _commit(self, client: Client, request: Message) -> None:
+    def _commit(self, client: Connection, request: Message) -> None:
         assert client.holding is not None
         staged, client.staged = client.staged, []
         client.holding.linger = request["linger"]
@@ -210,22 +209,22 @@ class Keeper:
             outcome["name"] = client.holding.name
         client.channel.queue({"done": {"accepted": [block.facts["id"] for block in staged], **outcome}})
 
-    def _fetch(self, client: Client, request: Message) -> None:
+    def _fetch(self, client: Connection, request: Message) -> None:
         assert client.holding is not None
         block = client.holding.blocks.get(request["id"])
         client.channel.queue({"done": {}}, None if block is None else os.dup(block.descriptor))
 
-    def _lend(self, client: Client, request: Message) -> None:
+    def _lend(self, client: Connection, request: Message) -> None:
         """Like `fetch`, for any workspace and without opening it."""
         holding = self._holdings.by_name.get(request["workspace"])
         block = None if holding is None else holding.blocks.get(request["id"])
         answer = {} if block is None else {"block": block.facts}
         client.channel.queue({"done": answer}, None if block is None else os.dup(block.descriptor))
 
-    def _borrow(self, client: Client, request: Message) -> None:
+    def _borrow(self, client: Connection, request: Message) -> None:
         """The first begins this connection's loan. Each says how the entry stands now."""
         if client.loan is None and (holding := self._holdings.by_name.get(request["workspace"])) is not None:
-            loan = Loan(request["name"], request["loan"], client.pid, functools.partial(self._tell, client))
+            loan = HeldLoan(request["name"], request["loan"], client.pid, functools.partial(self._tell, client))
             holding.loans.begin(loan)
             client.loan = holding, loan
         if client.loan is None:
@@ -238,11 +237,11 @@ class Keeper:
         state = {"moved": loan.has_moved, "left": loan.owner_has_left, "readers": holding.loans.readers_beside(loan)}
         client.channel.queue({"done": {"workspace": holding.name, "pid": _owner_pid(holding), **state}})
 
-    def _close(self, client: Client, request: Message) -> None:
+    def _close(self, client: Connection, request: Message) -> None:
         self._leave(client, deliberate=True)
         client.channel.queue({"done": {}})
 
-    def _list(self, client: Client, request: Message) -> None:
+    def _list(self, client: Connection, request: Message) -> None:
         is_brief = request.get("brief") is True
         for holding in self._holdings.by_name.values():
             if not (holding.arrays or holding.loans or is_brief):
@@ -257,9 +256,9 @@ class Keeper:
                 client.channel.queue({"item": {"loan": facts}})
         client.channel.queue({"done": {}})
 
-    def _free(self, client: Client, request: Message) -> None:
+    def _free(self, client: Connection, request: Message) -> None:
         holding = self._holdings.by_name.get(request["workspace"])
-        if holding is not None and isinstance(holding.client, Client):
+        if holding is not None and isinstance(holding.client, Connection):
             # That kernel holds descriptors too, and only it knows whether an array is still waiting.
             holding.client.channel.queue({"event": {"free": request["names"]}})
             self._watch(holding.client)
@@ -271,18 +270,18 @@ class Keeper:
 def main(directories: list[str]) -> None:
     """Listen in the first usable directory and go to the background, unless a keeper is there already."""
     try:
-        door = Door(rendezvous.usable(directories)[0])
+        listener = Listener(rendezvous.usable(directories)[0])
     except BlockingIOError:
         return
-    bell = doors.hang_bell(directories)
+    recovery = listeners.open_recovery_socket(directories)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     if os.fork():
         os._exit(0)
     os.setsid()
-    doors.listen(door.listener)  # Clients should see this process's id, and not the launcher's.
+    listeners.listen(listener.socket)  # Clients should see this process's id, and not the launcher's.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    with contextlib.closing(Keeper(directories, door, bell)) as keeper:
+    with contextlib.closing(Keeper(directories, listener, recovery)) as keeper:
         keeper.run()
 
 

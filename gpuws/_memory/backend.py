@@ -4,7 +4,7 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -31,6 +31,8 @@ DISK_CARD = "disk"  # A block there only stands for a buffer in a dump. It has n
 
 # An event on an idle device still takes some microseconds to complete.
 IDLE_GRACE_SECONDS = 0.002
+
+PIECE_BYTES = 64 * MiB  # A large array is read in pieces, so that a copy of it never exists whole.
 
 
 class Layout(NamedTuple):
@@ -269,3 +271,19 @@ class Backend(ABC):
     @abstractmethod
     def leave_to_parent(self, blocks: list[Block]) -> None:
         """In a forked child, stop sharing `blocks` with the parent."""
+
+
+def piece_indices(shape: tuple[int, ...], nbytes: int, most: int = PIECE_BYTES) -> Iterator[tuple[Any, ...]]:
+    """Yield indices that cover an array in C order, at most `most` bytes at a time."""
+    if nbytes <= most or not shape:
+        yield (...,)
+        return
+    row_bytes = nbytes // shape[0]
+    if row_bytes > most:
+        for row in range(shape[0]):
+            for rest in piece_indices(shape[1:], row_bytes, most):
+                yield (row, *rest)
+        return
+    rows = most // row_bytes
+    for start in range(0, shape[0], rows):
+        yield (slice(start, start + rows),)

@@ -19,16 +19,14 @@ from cuda.bindings import driver as cu
 
 from .._errors import Error
 from .._units import GiB
-from . import capabilities, captures, cuda_blocks, cuda_questions, extras, nvml, system
-from .backend import RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner
-from .bus import Fence
+from . import capabilities, captures, cuda_blocks, cuda_capabilities, extras, nvml, system
+from .backend import RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner, piece_indices
+from .bus import Fence, JointFence
 from .cuda_bus import CudaBus
 from .cuda_checksum import Checksummer
 from .cuda_code import CudaCode
 from .cuda_context import Context, check
-from .fences import JointFence
 from .host import HostBackend, host_checksum
-from .pieces import piece_indices
 from .scans import Scan, Scanned
 
 _RAM_RESERVE = GiB  # Parked pages are locked, so the system must be left something to run in.
@@ -72,13 +70,13 @@ class CudaBackend(Backend):
         self._architectures = [_architecture(d) for d in devices]
         self._total_bytes = [int(check(cu.cuDeviceTotalMem(d))) for d in devices]
         self.shareable = (
-            shareable and sys.platform == "linux" and all(map(cuda_questions.has_shareable_memory, devices))
+            shareable and sys.platform == "linux" and all(map(cuda_capabilities.has_shareable_memory, devices))
         )
         self.release_waits = not self.shareable
         off = capabilities.switched_off()
-        self._peers = [[] if "peer_access" in off else cuda_questions.peers_of(d, len(devices)) for d in devices]
+        self._peers = [[] if "peer_access" in off else cuda_capabilities.peers_of(d, len(devices)) for d in devices]
         self._capabilities = [
-            cuda_questions.capabilities_of(d, len(devices), functools.partial(self._trial, d), off) for d in devices
+            cuda_capabilities.capabilities_of(d, len(devices), functools.partial(self._trial, d), off) for d in devices
         ]
         if self.shareable:
             self.granularity = max(self.granularity, *(self._virtual_memory(d).granularity() for d in devices))

@@ -12,8 +12,7 @@ import numpy as np
 import xxhash
 
 from .._units import MiB
-from .backend import Array
-from .pieces import piece_indices
+from .backend import Array, piece_indices
 from .scans import FloatFormat, Scan, Scanned
 
 _THREADS = 256

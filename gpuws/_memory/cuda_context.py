@@ -7,8 +7,7 @@ from cuda.bindings import driver as cu
 
 from .._errors import Error, OutOfMemory
 from . import captures
-from .bus import Fence
-from .fences import Waiter
+from .bus import Fence, Waiter
 
 _SUCCESS = cu.CUresult.CUDA_SUCCESS
 _SLEEP_WHILE_WAITING = int(cu.CUctx_flags.CU_CTX_SCHED_BLOCKING_SYNC)

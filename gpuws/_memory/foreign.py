@@ -1,4 +1,4 @@
-"""Recognising other libraries' arrays. Nothing here imports a framework that the user has not."""
+"""Recognising other libraries' arrays and memory. Nothing here imports a framework that the user has not."""
 
 import contextlib
 import ctypes
@@ -6,13 +6,13 @@ import datetime
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._process import once
 from . import captures
-from .backend import Array
+from .backend import Array, Layout
 from .dtypes import as_dtype
 
 _PER_THREAD_STREAM = 2
@@ -218,3 +218,15 @@ def as_native(value: Any, xp: ModuleType) -> Array | None:
     if cupy and hasattr(value, "__cuda_array_interface__"):
         return cupy.asarray(value)
     return None
+
+
+class Adopted(NamedTuple):
+    """Memory that native code allocated, and that gpuws is to free."""
+
+    address: int
+    device: int
+    layout: Layout
+    give_back: Callable[[], None]
+
+
+AdoptedMemory: TypeAlias = dict[int, Adopted]  # By address.

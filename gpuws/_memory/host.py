@@ -16,9 +16,8 @@ from .._errors import Error, OutOfMemory
 from .._process import in_background
 from .._units import format_size
 from . import system
-from .backend import HOST_CARD, RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner, bytes_at
+from .backend import HOST_CARD, RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner, bytes_at, piece_indices
 from .bus import HostBus
-from .pieces import piece_indices
 from .scans import Scan, Scanned, scan_on_host
 
 _MAP_FIXED = 0x10

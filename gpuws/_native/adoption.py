@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import Error, public
-from .._memory.adopted import Adopted
 from .._memory.backend import Array
+from .._memory.foreign import Adopted
 from .._units import format_size
 from .._values import conversion
 from .._workspace.workspace import the_runtime

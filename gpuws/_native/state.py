@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._entries.surroundings import NativeCode
-from .._memory.adopted import AdoptedMemory
+from .._memory.foreign import AdoptedMemory
 from .._memory.idle import IdleWork
 from .._memory.selection import LazyBackend
 from .._process import once, renew_at_fork

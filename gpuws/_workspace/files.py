@@ -1,35 +1,41 @@
 """The public functions for loading and saving arrays, and what the magics share with them."""
 
+import ast
 import contextlib
+import functools
 import importlib.util
 import math
 import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data import loading, saving
 from .._data.mover import Pair
-from .._data.stored import StoredArray
-from .._data.surplus import Surplus
+from .._data.stored import FileExtras, StoredArray
+from .._declarations import file_reads
 from .._entries.entry import Entry, refuse_on_cluster
 from .._errors import Error, public
-from .._memory import extras, foreign
+from .._memory import foreign
 from .._memory.backend import Array, bytes_layout
 from .._memory.dtypes import as_dtype, is_float8
+from .._memory.extras import pip_command
+from .._process import once
 from .._units import format_list, parse_size, printable
 from .._values import conversion
 from .._values.adapters import tensors
 from .._values.conversion import Key
-from . import round_trips
 from .transfers import the_copier, to_host
 from .workspace import the_runtime
 
 _UNSAVEABLE = re.compile("[\0-\x1f\ud800-\udfff]")
+
+_LOAD = re.compile(r"""load \w+ ('(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")(?: --key .*)?""")  # A declaration's text.
 
 
 @public
@@ -47,8 +53,8 @@ def load(path: str | os.PathLike[str], key: str | None = None, framework: str | 
     def new_bytes(sizes: list[int]) -> list[Array]:
         return list(copier.new_arrays(dict(enumerate(map(bytes_layout, sizes))), on_device=True).values())
 
-    label, surpluses = printable(os.path.basename(path)), list[Surplus]()
-    with loading.opened(path, key, as_tensors=framework is not None, tell=surpluses.append) as found:
+    label, file_extras = printable(os.path.basename(path)), list[FileExtras]()
+    with loading.opened(path, key, as_tensors=framework is not None, tell=file_extras.append) as found:
         if framework is not None:
             loaded = _as_tensors(label, found, new_bytes)
         else:
@@ -56,7 +62,7 @@ def load(path: str | os.PathLike[str], key: str | None = None, framework: str | 
             arrays = copier.new_arrays({name: stored.layout for name, stored in members.items()}, on_device=True)
             copier.mover.upload([Pair(arrays[name], stored) for name, stored in members.items()], f"loading {label}")
             loaded = arrays if isinstance(found, dict) else arrays[""]
-    round_trips.note_loaded(loaded, *surpluses)
+    _note_loaded(loaded, *file_extras)
     return loaded
 
 
@@ -71,9 +77,7 @@ def _as_tensors(
     label: str, found: StoredArray | dict[str, StoredArray], new_bytes: Callable[[list[int]], list[Array]]
 ) -> Any:
     if importlib.util.find_spec("torch") is None:
-        raise Error(
-            f"Loading {label} as tensors needs PyTorch. Load arrays, or run {extras.pip_command('install torch')}"
-        )
+        raise Error(f"Loading {label} as tensors needs PyTorch. Load arrays, or run {pip_command('install torch')}")
     members = found if isinstance(found, dict) else {"": found}
     # An empty tensor gets a byte too, by which it is on the right device.
     memories = dict(zip(members, new_bytes([max(stored.nbytes, 1) for stored in members.values()]), strict=True))
@@ -163,11 +167,58 @@ def _save(
         shard_bytes = parse_size(shard_size) if isinstance(shard_size, str) else operator.index(shard_size)
     except (TypeError, ValueError):
         raise Error(f"shard_size cannot be {shard_size!r}. Give a size such as '2GB'.") from None
-    legacy = round_trips.legacy_of(value, entry, path, arrays)
-    saver = saving.Saver(path, arrays, copier.fetch, legacy.surplus)
+    carried = _carried_over(value, entry, path, arrays)
+    saver = saving.Saver(path, arrays, copier.fetch, carried.extras)
     saver.save(compress, shard_bytes)
-    if losses := [*legacy.losses, *saver.losses()]:
+    if losses := [*carried.losses, *saver.losses()]:
         the_runtime().surroundings.say(f"{shown} was saved without {' and '.join(losses)}.")
     if numbered := [str(key) for key in sources if isinstance(key, int)]:
         the_runtime().surroundings.say(f"{shown} holds keys as text, so {format_list(numbered, 3)} will load as str.")
     return sum(array.nbytes for array in arrays.values())
+
+
+# Saving a value keeps what else the file held that it was loaded from.
+
+
+class _CarriedOver(NamedTuple):
+    extras: FileExtras
+    losses: list[str]  # What the file that is being replaced has, and the new one will not.
+
+
+def _loaded() -> dict[int, tuple[weakref.ref[Any], FileExtras]]:
+    """By id, the arrays that `gpuws.load` read from a file with more than arrays in it."""
+    return once("arrays with extras", dict)
+
+
+def _arrays_in(value: object) -> Collection[object]:
+    return value.values() if isinstance(value, Mapping) else [value]
+
+
+def _note_loaded(value: object, extras: FileExtras) -> None:
+    loaded = _loaded()
+    for array in _arrays_in(value) if extras else ():
+        loaded[id(array)] = weakref.ref(array, functools.partial(loaded.pop, id(array))), extras
+
+
+def _declared_from(entry: Entry | None) -> str | None:
+    signature = entry and entry.origin.signature
+    load = _LOAD.fullmatch(signature.text) if signature else None
+    return ast.literal_eval(load[1]) if load else None
+
+
+def _carried_over(value: object, entry: Entry | None, path: str, members: Collection[str]) -> _CarriedOver:
+    """For saving `value`, which is `entry`'s if it has one, as `members` at `path`."""
+    # A declaration that saves must not come to depend on the file that it replaces.
+    source, old = _declared_from(entry), None if file_reads.is_watching() else loading.inventory(path)
+    extras = next((found[1] for found in map(_loaded().get, map(id, _arrays_in(value))) if found), None)
+    if extras is None and source is not None and (inventory := loading.inventory(source)):
+        extras = inventory.extras
+    if old is None:
+        return _CarriedOver(extras or FileExtras(), [])
+    gone = [name for name in old.members if name not in members]
+    losses = [f"the old file's {format_list(gone)}"] if gone else []
+    if not extras and len(gone) < len(old.members):  # They share names, so this is taken to be an edit of that file.
+        extras = old.extras
+    elif old.extras != extras:
+        losses += [f"{loss} of the old file" for loss in old.extras.lost_in(False, False, False)]
+    return _CarriedOver(extras or FileExtras(), losses)

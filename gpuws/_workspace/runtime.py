@@ -23,8 +23,8 @@ from .._entries.recorder import Recorder
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
 from .._entries.surroundings import Surroundings
-from .._memory.adopted import AdoptedMemory
 from .._memory.cupy_allocator import AllocatorHook
+from .._memory.foreign import AdoptedMemory
 from .._memory.idle import IdleWork
 from .._memory.selection import LazyBackend, open_backend
 from .._process import once

@@ -145,7 +145,7 @@ def ring_turn(is_upload):
 
 
 def ring_is_stopping(is_upload):
-    return _runtime().transfers.copier.mover.rings[is_upload]._crew.is_stopping
+    return _runtime().transfers.copier.mover.rings[is_upload]._threads.is_stopping
 
 
 def locked_bytes():

@@ -59,24 +59,24 @@ rendezvous.standard_runtime_dirs = lambda: {[str(login), str(shared)]}
     assert counts == ["1", "2", "3"] and len(keepers) == 1
 
 
-def test_a_bell_that_is_taken_and_silent_does_not_stop_a_keeper_from_starting(lab):
+def test_a_recovery_socket_that_is_taken_and_silent_does_not_stop_a_keeper_from_starting(lab):
     with socket.socket(socket.AF_UNIX) as taken:
-        taken.bind(rendezvous.bell_address(rendezvous.keeper_directories(str(lab.runtime_dir))))
+        taken.bind(rendezvous.recovery_address(rendezvous.keeper_directories(str(lab.runtime_dir))))
         taken.listen()
         lab.python("-c", COUNT, GPUWS_WORKSPACE="w")
         assert names_held(lab.runtime_dir)[1] == ["counter"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as a second user")
-def test_another_user_gets_nothing_from_the_bell(lab):
+def test_another_user_gets_nothing_from_the_recovery_socket(lab):
     lab.script(COUNT, GPUWS_WORKSPACE="w")
     directory = rendezvous.keeper_directory(str(lab.runtime_dir))
     shutil.rmtree(directory)
     as_stranger = f"""
     import os, socket
     os.seteuid(12345)
-    bell = socket.socket(socket.AF_UNIX); bell.settimeout(30); bell.connect({rendezvous.bell_address([directory])!r})
-    print(bell.recv(1))
+    s = socket.socket(socket.AF_UNIX); s.settimeout(30); s.connect({rendezvous.recovery_address([directory])!r})
+    print(s.recv(1))
     """
     heard, was_made = lab.script(as_stranger), os.path.exists(directory)
     assert names_held(lab.runtime_dir)[1] == ["counter"]

@@ -12,7 +12,7 @@ from harness import BACKEND, PRELUDE, ROOT, MiB, eventually, lacking, require
 
 import gpuws
 from gpuws._memory import capabilities, captures, extras
-from gpuws._memory.fences import Waiter
+from gpuws._memory.bus import Waiter
 
 gpu = pytest.mark.gpu
 SCALE = "%%gpu kernel\n__global__ void scale(float* a, float by) { a[threadIdx.x] *= by; }"

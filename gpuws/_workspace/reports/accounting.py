@@ -7,9 +7,9 @@ from ..._entries.store import Store
 from ..._entries.surroundings import Surroundings
 from ..._keeper import client
 from ..._keeper.rendezvous import Unavailable
-from ..._memory import foreign, pools, reserves, system
-from ..._memory.adopted import AdoptedMemory
+from ..._memory import foreign, pools, system
 from ..._memory.cupy_allocator import AllocatorHook
+from ..._memory.foreign import AdoptedMemory
 from ..._memory.selection import LazyBackend
 from ..._units import MiB, format_size
 from . import readers
@@ -146,7 +146,7 @@ class Accountant:
         unnamed = sum(use.used_bytes for use in uses) - sum(v.nbytes for v in variables if v.family in pooled)
         notes = []
         if backend.has_context(device):
-            plans, preallocated = reserves.fft_plans(device), reserves.jax_pool(device)
+            plans, preallocated = pools.fft_plans(device), pools.jax_pool(device)
             unnamed -= plans.nbytes
             parts += [Part("cache", plans.label, plans.nbytes), Part("other", preallocated.label, preallocated.nbytes)]
             large = (reserve for reserve in (plans, preallocated) if reserve.nbytes >= _WORTH_A_NOTE)

@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeVar
 
 from ..._entries.frontend import TRACEBACK
 from ..._memory import foreign
-from ..._memory.adopted import AdoptedMemory
 from ..._memory.backend import Array, Backend, Block
+from ..._memory.foreign import AdoptedMemory
 from ..._memory.ranges import Ranges
 from ..._process import identity
 from ..._units import MiB

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..._errors import Error
-from ..._memory.backend import Array
+from ..._memory.backend import Array, piece_indices
 from ..._memory.dtypes import is_bfloat16
-from ..._memory.pieces import piece_indices
 
 _BINS = 32
 _MAP_SIDE = 64

@@ -12,7 +12,7 @@ _LOCK_NAME = "keeper.lock"
 _BACKLOG = 128
 
 
-class Door:
+class Listener:
     """The socket in one private directory. Making it raises `BlockingIOError` if another keeper is there."""
 
     def __init__(self, directory: str) -> None:
@@ -29,9 +29,9 @@ class Door:
             with contextlib.suppress(FileNotFoundError):
                 # This process holds the keeper's lock, so a socket that is still here was left by a dead keeper.
                 os.unlink(SOCKET_NAME)
-            self.listener = undo.enter_context(socket.socket(socket.AF_UNIX))
-            self.listener.bind(SOCKET_NAME)
-            listen(self.listener)
+            self.socket = undo.enter_context(socket.socket(socket.AF_UNIX))
+            self.socket.bind(SOCKET_NAME)
+            listen(self.socket)
             self._socket_file = os.stat(SOCKET_NAME)
             self._held = undo.pop_all()
 
@@ -54,20 +54,20 @@ def listen(listener: socket.socket) -> None:
     listener.setblocking(False)
 
 
-def open_first(directories: list[str]) -> Door | None:
+def open_first(directories: list[str]) -> Listener | None:
     for directory in rendezvous.usable(directories):
         with contextlib.suppress(OSError, rendezvous.Unavailable):
-            return Door(directory)
+            return Listener(directory)
     return None
 
 
-def hang_bell(directories: list[str]) -> socket.socket | None:
+def open_recovery_socket(directories: list[str]) -> socket.socket | None:
     """None if its address is taken. The keeper then works, but stays lost once its directory is."""
-    bell = socket.socket(socket.AF_UNIX)
+    recovery = socket.socket(socket.AF_UNIX)
     try:
-        bell.bind(rendezvous.bell_address(directories))
+        recovery.bind(rendezvous.recovery_address(directories))
     except OSError:
-        bell.close()
+        recovery.close()
         return None
-    listen(bell)
-    return bell
+    listen(recovery)
+    return recovery
