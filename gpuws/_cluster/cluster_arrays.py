@@ -26,7 +26,7 @@ from .._process import identity, in_forked_child
 from .._units import plural
 from .._workspace.runtime import Runtime
 from . import chunk_layer, cupy_frames, names, recipes, spreading
-from .link import Claim, Link
+from .link import Claim, SchedulerLink
 
 _REPORT_SECONDS = 1.0  # How often the scheduler is asked where the chunks are.
 _PATIENCE_SECONDS = 6.0
@@ -37,7 +37,7 @@ class ClusterArrays:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._store = runtime.store
-        self._links: list[Link] = []  # The current client's is the last.
+        self._links: list[SchedulerLink] = []  # The current client's is the last.
         self._known: dict[str, Leftover] = {}  # By id: the entries' arrays, and those that have left but are in use.
         self._leftovers: list[Leftover] = []
         self._unfinished: dict[str, tuple[int, Spread]] = {}  # Each with the thread that is declaring it.
@@ -106,7 +106,7 @@ class ClusterArrays:
         spreading.hold(link.client, spread.id, recipes.decode(spread.recipes[spread.id]), lost)
         return [f"{len(lost)} of {plural(spread.chunks, 'chunk')} computed again"]
 
-    def _required_link(self) -> Link:
+    def _required_link(self) -> SchedulerLink:
         if (client := _current_client()) is None:
             raise Error(
                 "There is no Dask client to declare on. Make one first: client = distributed.Client(), "
@@ -116,10 +116,10 @@ class ClusterArrays:
             raise Error("A declaration waits for its chunks, so it needs a Client made without asynchronous=True.")
         return self._link_to(client)
 
-    def _link_to(self, client: Any) -> Link:
+    def _link_to(self, client: Any) -> SchedulerLink:
         cupy_frames.register(self._runtime.backend.started)
         with self._lock:
-            link = next((link for link in self._links if link.client is client), None) or Link(client)
+            link = next((link for link in self._links if link.client is client), None) or SchedulerLink(client)
             self._links = [*(other for other in self._links if other is not link and other.client), link]
             return link
 
@@ -141,7 +141,7 @@ class ClusterArrays:
         linger = self._runtime.settings.linger if self._store.keeper.workspace_name else 0.0
         return Claim(self._owner(), linger, {spread.id: (False, spread) for spread in unnamed} | arrays)
 
-    def _send(self, link: Link) -> Any:
+    def _send(self, link: SchedulerLink) -> Any:
         with self._lock:
             return link.send(self._claim())
 

@@ -27,12 +27,12 @@ class Claim(NamedTuple):
     arrays: Mapping[str, tuple[bool, Spread]]  # By id, each with whether it is kept.
 
 
-class Census(NamedTuple):
+class Inventory(NamedTuple):
     backend: str
     held: frozenset[int]  # The chunks that workers have of the array that was asked about.
 
 
-class Link:
+class SchedulerLink:
     def __init__(self, client: Any) -> None:
         self.shares: dict[str, tuple[Share, ...]] | None = None  # As last heard.
         self.claim: Claim | None = None  # The newest, whether or not it has been sent.
@@ -89,7 +89,7 @@ class Link:
             await client.register_plugin(worker_plugin.new_plugin())
             self._scheduler_id = scheduler_id
 
-    def census(self, array_id: str | None = None) -> Census:
+    def census(self, array_id: str | None = None) -> Inventory:
         """Waits for the workers that are starting, or are expected back with chunks of the array."""
         while True:
             found = self.wait(self._start(lambda client: client.scheduler.gpuws(action="census", array_id=array_id)))
@@ -110,4 +110,4 @@ class Link:
                 f"An array's chunks must be of one kind, but {backends['cuda']} has a GPU and {backends['host']} uses "
                 "host memory. Run `gpuws doctor` beside that worker, or set GPUWS_BACKEND=host for them all."
             )
-        return Census(next(iter(backends)), frozenset(found["held"]))
+        return Inventory(next(iter(backends)), frozenset(found["held"]))

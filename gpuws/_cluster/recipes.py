@@ -8,7 +8,7 @@ from dask.core import flatten, get_dependencies
 from distributed.protocol import pickle as dask_pickle
 
 
-class Recipe(NamedTuple):
+class ChunkGraph(NamedTuple):
     graph: dict[Any, Any]
     keys: list[Any]  # Of the chunks, by number.
 
@@ -23,14 +23,14 @@ class Recipe(NamedTuple):
         return needed
 
 
-def recipe_for(array: Any) -> Recipe:
+def recipe_for(array: Any) -> ChunkGraph:
     keys = array.__dask_keys__()
-    return Recipe(dict(array.__dask_optimize__(array.__dask_graph__(), keys)), list(flatten(keys)))
+    return ChunkGraph(dict(array.__dask_optimize__(array.__dask_graph__(), keys)), list(flatten(keys)))
 
 
-def encode(recipe: Recipe) -> str:
+def encode(recipe: ChunkGraph) -> str:
     return base64.b64encode(dask_pickle.dumps(tuple(recipe))).decode()
 
 
-def decode(text: str) -> Recipe:
-    return Recipe(*dask_pickle.loads(base64.b64decode(text)))
+def decode(text: str) -> ChunkGraph:
+    return ChunkGraph(*dask_pickle.loads(base64.b64decode(text)))

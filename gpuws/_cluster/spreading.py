@@ -15,13 +15,13 @@ from .._errors import Error
 from .._memory import dtypes
 from .._values.digest import texts_in
 from . import recipes
-from .recipes import Recipe
+from .recipes import ChunkGraph
 from .tasks import hold_chunk
 
 
 class Plan(NamedTuple):
     name: str
-    recipe: Recipe
+    recipe: ChunkGraph
     chunks: tuple[tuple[float, ...], ...]  # NaN where Dask does not know a length.
     dtype: np.dtype[Any]
     inherited: Mapping[str, str]  # The recipes of the cluster arrays that it reads.
@@ -49,7 +49,7 @@ def plan_for(name: str, array: Any, known: Mapping[str, Mapping[str, str]]) -> P
     return Plan(name, recipe, array.chunks, array.dtype, inherited)
 
 
-def hold(client: Any, array_id: str, recipe: Recipe, numbers: Sequence[int]) -> list[tuple[int, ...]]:
+def hold(client: Any, array_id: str, recipe: ChunkGraph, numbers: Sequence[int]) -> list[tuple[int, ...]]:
     """Compute these chunks into the workers' workspaces, and return their shapes."""
     label = f"hold-{os.urandom(16).hex()}"
     tasks = {(label, n): Task((label, n), hold_chunk, array_id, n, TaskRef(recipe.keys[n])) for n in numbers}

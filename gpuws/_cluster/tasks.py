@@ -16,7 +16,7 @@ from .._errors import Error
 from .._memory.backend import Array
 from .._workspace.workspace import the_runtime
 from . import names, recipes
-from .shelf import the_shelf
+from .worker_chunks import worker_chunks
 
 _INTRODUCTION_SECONDS = 10.0  # For the notebook to notice a new client, and tell its scheduler of the arrays.
 _POLL_SECONDS = 0.1
@@ -29,15 +29,15 @@ def hold_chunk(array_id: str, number: int, value: Any) -> tuple[int, ...]:
 
 def read_chunk(array_id: str, number: int) -> Array:
     """The scheduler's plugin sends this task to the worker that has the chunk, or is to compute it again."""
-    if (array := the_shelf().get(array_id, number)) is not None:
+    if (array := worker_chunks().get(array_id, number)) is not None:
         return array
     try:
         worker = get_worker()
     except ValueError:  # One of Dask's local schedulers is running the graph.
         return _read_elsewhere(get_client(), array_id, number)
-    with worker_client() as client, the_shelf().turn(array_id, number):
+    with worker_client() as client, worker_chunks().computing(array_id, number):
         advice = _advice(worker, array_id, number)
-        if (array := the_shelf().get(array_id, number)) is not None:
+        if (array := worker_chunks().get(array_id, number)) is not None:
             return array
         if advice != "elsewhere":
             value = _computed(client, worker, array_id, number)
@@ -63,19 +63,19 @@ def _ask(worker: Any, action: str, **details: Any) -> Any:
 
 
 def _hold(worker: Any, array_id: str, number: int, value: Any) -> Array:
-    shelf, xp = the_shelf(), the_runtime().backend().xp
+    held, xp = worker_chunks(), the_runtime().backend().xp
     if type(value) not in (np.ndarray, np.memmap, xp.ndarray) and not np.isscalar(value):
         raise Error(
             f"A chunk of {names.name_of(array_id)} is a {type(value).__name__}, which this worker's "
             f"{the_runtime().backend().name} backend cannot hold. "
             "Make the chunks NumPy or CuPy arrays, with map_blocks."
         )
-    array, facts = shelf.put(array_id, number, value)
+    array, facts = held.put(array_id, number, value)
     kept = _ask(worker, "held", address=worker.address, array_id=array_id, number=number, facts=tuple(facts))
     if kept is None:  # The declaration has failed meanwhile, or another worker has the chunk.
-        shelf.drop(array_id, [number])
+        held.drop(array_id, [number])
     elif kept:
-        shelf.mark(array_id, True, [number])
+        held.mark(array_id, True, [number])
     return array
 
 

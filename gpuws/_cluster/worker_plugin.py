@@ -9,7 +9,7 @@ from distributed import WorkerPlugin
 from .._errors import Error
 from .._workspace.workspace import the_runtime
 from . import cupy_frames, names, versions, worker_workspace
-from .shelf import the_shelf
+from .worker_chunks import worker_chunks
 
 
 def new_plugin() -> Any:
@@ -38,21 +38,21 @@ def new_plugin() -> Any:
 async def enrol(worker: Any) -> None:
     if not worker_workspace.has_own_process(worker):
         raise Error("it is a thread of the notebook, and needs a process of its own, as Client(processes=True) gives")
-    shelf = the_shelf()
+    held = worker_chunks()
 
     def open_workspace() -> tuple[str, list[tuple[str, int, tuple[int, ...]]]]:
         worker_workspace.join(worker)
         cupy_frames.register(the_runtime().backend())
-        return the_runtime().backend().name, [(id_, n, tuple(facts)) for id_, n, facts in shelf.take_stock()]
+        return the_runtime().backend().name, [(id_, n, tuple(facts)) for id_, n, facts in held.claim_waiting()]
 
     async def follow(marks: Mapping[str, bool | None]) -> None:
-        await asyncio.to_thread(shelf.follow, marks)
+        await asyncio.to_thread(held.follow, marks)
 
     backend, chunks = await asyncio.to_thread(open_workspace)
     worker.handlers[names.PLUGIN] = follow
     answer = await worker.scheduler.gpuws(action="enrol", address=worker.address, backend=backend, chunks=chunks)
     for array_id, numbers in answer["surplus"].items():
-        await asyncio.to_thread(shelf.drop, array_id, numbers)
+        await asyncio.to_thread(held.drop, array_id, numbers)
     await follow(answer["marks"])
 
 

@@ -64,7 +64,7 @@ def adopt(address: Any, shape: Any, dtype: Any, free: Callable[[Any], object] | 
         return array
     with state.idle.held_off():
         _require_unowned(state, start, layout.nbytes)
-        lease = libraries.Lease(state, free)
+        lease = libraries.LibraryLease(state, free)
 
         def give_back() -> None:
             if state.adopted.get(start) is record:

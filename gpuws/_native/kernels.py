@@ -13,8 +13,8 @@ from .._units import format_list, plural, round_up
 from . import arguments, programs, shapes, templates
 from .arguments import Unfit
 from .launches import Launch, Launches
-from .programs import Build, Source
-from .signatures import Signature
+from .programs import Build, KernelSource
+from .signatures import KernelSignature
 from .templates import Template
 
 _SLOT = 16
@@ -23,7 +23,7 @@ _SLOT = 16
 class Variant:
     """One compiled function on one device."""
 
-    def __init__(self, launches: Launches, build: Build, signature: Signature, device: int) -> None:
+    def __init__(self, launches: Launches, build: Build, signature: KernelSignature, device: int) -> None:
         self.signature = signature
         self._launches = launches
         self._build = build  # Keeps the module loaded.
@@ -131,7 +131,9 @@ class Variant:
 class Kernel:
     """Call it with the kernel's arguments, and `size=` or `grid=`. `kernel[...]` instantiates a template."""
 
-    def __init__(self, launches: Launches, source: Source, name: str, template: Template | None, instance: str | None):
+    def __init__(
+        self, launches: Launches, source: KernelSource, name: str, template: Template | None, instance: str | None
+    ):
         self.__name__ = name
         self._launches = launches
         self._source = source
@@ -225,14 +227,14 @@ class Kernel:
         return "\n".join(self._texts)
 
 
-def build_for(launches: Launches, source: Source, instance: str | None = None) -> Build:
+def build_for(launches: Launches, source: KernelSource, instance: str | None = None) -> Build:
     backend = launches.backend()
     backend.require_no_fatal_error()
     architecture = launches.code.architecture(backend.current_device()) if backend.name == "cuda" else None
     return programs.build(source, architecture, instance)
 
 
-def kernels_of(launches: Launches, source: Source, build: Build) -> dict[str, Kernel]:
+def kernels_of(launches: Launches, source: KernelSource, build: Build) -> dict[str, Kernel]:
     found = {template.name: template for text in (*source.headers, source.body) for template in templates.find(text)}
     # Headers such as CUB's bring kernels of their own.
     names = [name for s in build.signatures if not s.symbol.startswith("_ZN3cub") for name in s.name.split("<")[:1]]

@@ -177,7 +177,7 @@ class Library:
         return f"<Library {self._path}>"
 
 
-class Lease:
+class LibraryLease:
     """Keeps loaded the code that a `free` function may call, and makes its calls reach that code. Enter it once."""
 
     def __init__(self, state: Native, free: object) -> None:

@@ -13,7 +13,7 @@ from .._errors import Error
 from .._memory.system import absolute_path
 from .._process import THREAD_PREFIX
 from . import compiler, signatures
-from .signatures import Signature
+from .signatures import KernelSignature
 
 if TYPE_CHECKING:
     from .._memory.cuda_code import Function
@@ -30,7 +30,7 @@ _ARCHITECTURE = re.compile(r"(?:-arch|--gpu-architecture)=(?:sm|compute)_(.*)")
 _NOT_WITH_DEBUG = ("-lineinfo", "--generate-line-info", "-G", "--device-debug", "-dopt", "--dopt")
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """All that a build depends on, but the device."""
 
     body: str
@@ -59,7 +59,7 @@ def _read_headers(text: str, directories: list[str], found: dict[Path, str]) -> 
                 _read_headers(found[path], list(dict.fromkeys([str(path.parent), *directories])), found)
 
 
-def source_of(body: str, words: Sequence[str]) -> Source:
+def source_of(body: str, words: Sequence[str]) -> KernelSource:
     if len(body) > LONGEST_SOURCE or "\0" in body:
         raise Error(f"A kernel cell is text of at most {LONGEST_SOURCE:,} characters. Move the rest to a header.")
     options = [*_joined(words), f"-I{os.getcwd()}"]
@@ -67,10 +67,10 @@ def source_of(body: str, words: Sequence[str]) -> Source:
     text = "\n".join([body, *(f'#include "{name}"' for name in forced)])
     headers: dict[Path, str] = {}
     _read_headers(text, [option[2:] for option in options if option[:2] == "-I"], headers)
-    return Source(body, tuple(options), tuple(headers.values()))
+    return KernelSource(body, tuple(options), tuple(headers.values()))
 
 
-def _require_by_value(found: list[Signature]) -> None:
+def _require_by_value(found: list[KernelSignature]) -> None:
     for signature in found:
         for name, ctype in signature.parameters:
             if ctype.kind == "pointer" and ctype.target and (kind := ctype.target.kind) in ("task", "channel"):
@@ -80,7 +80,7 @@ def _require_by_value(found: list[Signature]) -> None:
 class Build:
     """The kernels of a source, or with an `instance` that one template's, for one architecture."""
 
-    def __init__(self, source: Source, architecture: int | None, instance: str | None) -> None:
+    def __init__(self, source: KernelSource, architecture: int | None, instance: str | None) -> None:
         known = compiler.architectures()
         nearest = max((a for a in known if a <= (architecture or 80)), default=known[0])
         # For a card newer than the compiler, the driver compiles PTX.
@@ -93,7 +93,7 @@ class Build:
             debug = helper.submit(compiler.compile_cell, source.body, for_debug, instance)
             self._compiled = compiler.compile_cell(source.body, [*options, target], instance)
         found, self.prints = signatures.read(debug.result().image)
-        self.signatures: list[Signature] = [s for s in found if self._compiled.symbol in (None, s.symbol)]
+        self.signatures: list[KernelSignature] = [s for s in found if self._compiled.symbol in (None, s.symbol)]
         _require_by_value(self.signatures)
         self.warnings = self._compiled.warnings
         self.variables = signatures.variables(self._compiled.image) if instance else []

@@ -54,7 +54,7 @@ class Parameter(NamedTuple):
     type: CType
 
 
-class Signature(NamedTuple):
+class KernelSignature(NamedTuple):
     name: str  # With its template arguments.
     symbol: str
     parameters: tuple[Parameter, ...]
@@ -152,7 +152,7 @@ def variables(image: bytes) -> list[str]:
     ]
 
 
-def read(cubin: bytes) -> tuple[list[Signature], bool]:
+def read(cubin: bytes) -> tuple[list[KernelSignature], bool]:
     """Return the kernels in the order of the source, and whether any code prints."""
     from elftools.elf.elffile import ELFFile  # Only kernel cells should pay for the import.
 
@@ -168,5 +168,7 @@ def read(cubin: bytes) -> tuple[list[Signature], bool]:
             if symbol in kernels and "DW_AT_low_pc" in entry.attributes:
                 entries = (child for child in entry.iter_children() if _tag(child) == "formal_parameter")
                 parameters = tuple(Parameter(_value(p, "name", f"#{n}"), _type_of(p)) for n, p in enumerate(entries, 1))
-                found.append((_value(entry, "decl_line", 0), Signature(_value(entry, "name"), symbol, parameters)))
+                found.append(
+                    (_value(entry, "decl_line", 0), KernelSignature(_value(entry, "name"), symbol, parameters))
+                )
     return [signature for _, signature in sorted(found, key=lambda pair: pair[0])], "vprintf" in symbols

@@ -7,6 +7,7 @@ import gc
 import operator
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from inspect import CO_OPTIMIZED
 from itertools import compress, repeat
@@ -14,13 +15,17 @@ from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
 import IPython
+from IPython.core.interactiveshell import InteractiveShell
 
 from .._declarations.inputs.syntax import loaded_globals
 from .._entries.frontend import TRACEBACK, copy_without
 from .._errors import is_own_frame
+from .._memory import foreign
+from .._memory.backend import Array
 from .._process import identity
 from .._values.code import Scope
-from .._values.holders.links import instance_dict, is_a
+from .._values.holders.links import instance_dict, is_a, is_one_of
+from .._values.holders.search import Root, Search, SearchScope
 
 PLACEHOLDER = "<an array that gpuws has released>"
 
@@ -34,9 +39,11 @@ _LINKS = (BaseException, TracebackType, FrameType)
 # Through these, no property or `__setattr__` of the user's own exception class runs.
 _FIELDS = {**vars(AttributeError), **vars(BaseExceptionGroup), **vars(BaseException)}
 _REPLACE_TRACEBACK = 'raise RuntimeError("a newer error replaces the traceback")'
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_MOST_INERT = 10_000
 
 
-class Slot(NamedTuple):
+class HiddenReference(NamedTuple):
     """One hidden reference, and the gentlest way to let go of it."""
 
     label: str
@@ -69,8 +76,8 @@ def machinery(shell: Any) -> list[object]:
     return [*parts, getattr(shell, "kernel", None), *_run_namespaces(shell)]
 
 
-def slots(shell: Any) -> list[Slot]:
-    return [*_output_slots(shell), *_traceback_slots(shell), *_run_slots(shell)]
+def hidden_references(shell: Any) -> list[HiddenReference]:
+    return [*_output_references(shell), *_traceback_references(shell), *_run_references(shell)]
 
 
 def _replace(mapping: Any, key: object, value: object) -> None:
@@ -78,7 +85,7 @@ def _replace(mapping: Any, key: object, value: object) -> None:
         mapping[key] = PLACEHOLDER
 
 
-def _output_slots(shell: Any) -> Iterator[Slot]:
+def _output_references(shell: Any) -> Iterator[HiddenReference]:
     """An output is replaced by one placeholder everywhere: IPython stops updating `_` if they disagree."""
     outputs, hidden, hook = shell.history_manager.output_hist, shell.user_ns_hidden, vars(shell.displayhook)
     places = [(outputs, number, f"Out[{number}]") for number in list(outputs)]
@@ -99,7 +106,7 @@ def _output_slots(shell: Any) -> Iterator[Slot]:
             _replace(mapping, key, value)
 
     for label, value, homes in by_value.values():
-        yield Slot(label, _FORGET_OUTPUTS, value, functools.partial(release, value, homes))
+        yield HiddenReference(label, _FORGET_OUTPUTS, value, functools.partial(release, value, homes))
 
 
 def left_by(result: Any) -> list[object]:
@@ -153,7 +160,7 @@ def _globals_in_use(namespace: dict[str, Any], variables: dict[str, Any]) -> set
     return needed
 
 
-def _run_slots(shell: Any) -> Iterator[Slot]:
+def _run_references(shell: Any) -> Iterator[HiddenReference]:
     for namespace in _run_namespaces(shell):
         needed = _globals_in_use(namespace, visible_variables(shell))
         path = next((key for key, module in shell._main_mod_cache.items() if vars(module) is namespace), "")
@@ -161,7 +168,7 @@ def _run_slots(shell: Any) -> Iterator[Slot]:
             if not name.startswith("__"):
                 line = f"del get_ipython()._main_mod_cache[{path!r}].{name}"
                 release = None if name in needed else functools.partial(namespace.pop, name, None)
-                yield Slot(f"{name} of a script run with %run", line, value, release)
+                yield HiddenReference(f"{name} of a script run with %run", line, value, release)
 
 
 def _last_errors(shell: Any) -> list[object]:
@@ -243,17 +250,19 @@ def _replace_argument(error: BaseException, value: object) -> None:
     _FIELDS["args"].__set__(error, tuple(PLACEHOLDER if each is value else each for each in arguments))
 
 
-def _traceback_slots(shell: Any) -> Iterator[Slot]:
-    def slot(value: object, release: Callable[..., None], *arguments: object, shared: bool = False) -> Slot:
-        return Slot(TRACEBACK, _REPLACE_TRACEBACK, value, functools.partial(release, *arguments), shared)
+def _traceback_references(shell: Any) -> Iterator[HiddenReference]:
+    def reference(
+        value: object, release: Callable[..., None], *arguments: object, shared: bool = False
+    ) -> HiddenReference:
+        return HiddenReference(TRACEBACK, _REPLACE_TRACEBACK, value, functools.partial(release, *arguments), shared)
 
     remains = _remains(shell)
     for error in (link for link in remains if isinstance(link, BaseException)):
-        yield from (slot(value, _replace_argument, error, value) for value in _FIELDS["args"].__get__(error))
+        yield from (reference(value, _replace_argument, error, value) for value in _FIELDS["args"].__get__(error))
         if is_a(type(error), AttributeError):
-            yield slot(_FIELDS["obj"].__get__(error), _FIELDS["obj"].__set__, error, None)
+            yield reference(_FIELDS["obj"].__get__(error), _FIELDS["obj"].__set__, error, None)
         attributes = instance_dict(error) or {}
-        yield from (slot(value, _replace, attributes, name, value) for name, value in list(attributes.items()))
+        yield from (reference(value, _replace, attributes, name, value) for name, value in list(attributes.items()))
     for frame in (link for link in remains if type(link) is FrameType):
         code, variables = frame.f_code, _locals_of(shell, frame)
         for name, value in list(variables.items()):
@@ -263,6 +272,48 @@ def _traceback_slots(shell: Any) -> Iterator[Slot]:
                 continue  # A function that gpuws goes on using, such as the magic itself, has the same cell.
             if code.co_flags & CO_OPTIMIZED:
                 shared = name in code.co_cellvars + code.co_freevars
-                yield slot(value, _overwrite_local, frame, name, value, shared=shared)
+                yield reference(value, _overwrite_local, frame, name, value, shared=shared)
             else:
-                yield slot(value, _replace, variables, name, value)
+                yield reference(value, _replace, variables, name, value)
+
+
+def _is_inert(value: object) -> bool:
+    """Whether dropping a value is sure to run no code of the user's: it is only arrays and built-in containers."""
+    parts: list[Any] = [value]
+    for part in parts:  # The list grows as the loop runs.
+        kind: Any = type(part)
+        if family := foreign.family_of(kind):
+            has_callback = any(reference.__callback__ for reference in weakref.getweakrefs(part))
+            if kind is not family.base or has_callback or foreign.allocation_of(part) is None:
+                return False
+        elif is_one_of(kind, (list, tuple, dict)) and len(parts) < _MOST_INERT:
+            parts += [*kind.__iter__(part), *(kind.values(part) if kind is dict else ())]
+        elif not is_one_of(kind, _PLAIN):
+            return False
+    return True
+
+
+class HistoryReleaser:
+    def __init__(self, shell: InteractiveShell, scope: SearchScope) -> None:
+        self._shell = shell
+        self._scope = scope
+
+    def release(self, wanted: Callable[[Array], bool], shared_too: bool = False, only_inert: bool = False) -> int:
+        """Return how many wanted arrays were reached. `shared_too` includes the variables of a traceback's closures."""
+        releasable = [
+            (reference.value, reference.release)
+            for reference in hidden_references(self._shell)
+            if reference.release
+            and (shared_too or not reference.shared)
+            and (not only_inert or _is_inert(reference.value))
+        ]
+        roots = [Root(str(index), value) for index, (value, _) in enumerate(releasable)]
+        arrays: set[int] = set()
+        # A search follows only the shortest ways to an object, so a longer one shows in the next round.
+        while chains := Search(self._scope).chains(roots, lambda array: wanted(array) or None):
+            arrays.update(identity(chain.array) for chain in chains)
+            found = {chain.root.label for chain in chains}
+            for label in found:
+                releasable[int(label)][1]()
+            roots = [root for root in roots if root.label not in found]
+        return len(arrays)

@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 0.8
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
-class Session(NamedTuple):
+class ServerSession(NamedTuple):
     root: str
     path: str  # Within `root`.
 
@@ -50,7 +50,7 @@ def _connect(server: dict[str, Any]) -> http.client.HTTPConnection:
     return http.client.HTTPSConnection(host, address.port, timeout=_PATIENCE_SECONDS, context=context)
 
 
-def _ask(server: dict[str, Any], kernel_id: str, answers: list[Session]) -> None:
+def _ask(server: dict[str, Any], kernel_id: str, answers: list[ServerSession]) -> None:
     failures = (OSError, ValueError, LookupError, TypeError, AttributeError, http.client.HTTPException)
     with contextlib.suppress(*failures), contextlib.closing(_connect(server)) as connection:
         headers = {"Authorization": f"token {server['token']}"} if server.get("token") else {}
@@ -58,12 +58,12 @@ def _ask(server: dict[str, Any], kernel_id: str, answers: list[Session]) -> None
         root = server.get("root_dir") or server["notebook_dir"]
         for session in json.load(connection.getresponse()):
             if session["type"] == "notebook" and (session["kernel"] or {}).get("id") == kernel_id:
-                answers.append(Session(os.fspath(root), os.fspath(session["path"])))
+                answers.append(ServerSession(os.fspath(root), os.fspath(session["path"])))
 
 
-def sessions_of(connection_file: Path) -> list[Session]:
+def sessions_of(connection_file: Path) -> list[ServerSession]:
     """The notebooks that use this kernel. There are none if the server refuses, or does not answer in time."""
-    answers: list[Session] = []
+    answers: list[ServerSession] = []
     if (server := _server_facts(connection_file)) is not None:
         # A socket's own timeout would apply to each step, and not at all to looking up the host.
         arguments = (server, connection_file.stem.removeprefix("kernel-"), answers)

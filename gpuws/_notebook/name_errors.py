@@ -5,30 +5,11 @@ from typing import Any
 from .._entries.store import Store
 from .._units import as_word
 
-_IMPORTS = {
-    "cp": "cupy as cp",
-    "cupy": "cupy",
-    "np": "numpy as np",
-    "numpy": "numpy",
-    "pd": "pandas as pd",
-    "torch": "torch",
-    "jax": "jax",
-    "jnp": "jax.numpy as jnp",
-}
 _ONLY_IN_DECLARATIONS = {"xp": "from gpuws import xp", "gpuws": "import gpuws"}
 
 
-def add_missing_import(error: NameError) -> None:
-    """For an error in a declaration, where `xp` needs no import and so other libraries may seem not to."""
-    if error.name in _IMPORTS:
-        remedy = f"Run `import {_IMPORTS[error.name]}` first"
-        if error.name in ("cp", "cupy"):
-            remedy += ", or write xp, which needs no import and works without a GPU too"
-        error.args = (f"{error}. {remedy}",)
-
-
 def explain_after_cell(store: Store, result: Any) -> None:
-    """For an error in any cell. The exception is the user's own, so the remedy is printed under its traceback."""
+    """The exception is the user's own, so the remedy is printed under its traceback."""
     error = getattr(result, "error_in_exec", None)
     if type(error) is not NameError or not (name := error.name):
         return

@@ -19,8 +19,7 @@ from .._workspace.reports.snapshot import describe_checkpoint
 from .._workspace.runtime import Runtime
 from . import history, jupyter_kernel
 from .callers import notebook_frames
-from .hidden_references import HiddenReferences
-from .mentions import mentioned_names, names_in_reach, used_names
+from .cell_text import all_names, names_in_reach, used_names
 from .pytorch_out_of_memory import explain_and_release
 from .sweeper import Sweeper
 
@@ -34,7 +33,7 @@ class Notebook(Frontend):
         self._shell = shell
         self._runtime = runtime
         self._store = runtime.store
-        self._hidden = HiddenReferences(shell, runtime.surroundings)
+        self._hidden = history.HistoryReleaser(shell, runtime.surroundings)
         self._sweeper = Sweeper(
             runtime.settings, runtime.store, runtime.why, runtime.surroundings, shell.user_ns, self._hidden, self.say
         )
@@ -44,7 +43,7 @@ class Notebook(Frontend):
         # outside any cell.
         self._depth = int(shell.displayhook.exec_result is not None)
         self._cell_thread = threading.get_ident() if self._depth else None
-        self._mentioned: set[str] = set()
+        self._named: set[str] = set()
         self._retry: asyncio.TimerHandle | None = None
         self.cell = len(shell.history_manager.input_hist_raw) - 1
 
@@ -114,11 +113,11 @@ class Notebook(Frontend):
     def _prepare(self, source: str) -> None:
         if jupyter_kernel.learn_notebook(self._runtime, self._shell.user_ns):
             self._tell_of_earlier_work()
-        self._mentioned = mentioned_names(source)
+        self._named = all_names(source)
         self._runtime.watch_cupy()
         generators.note_seeds(source)
         self._runtime.follow_owners()
-        if self._store.blocks and self._mentioned:
+        if self._store.blocks and self._named:
             self._runtime.parking.about_to_use(used_names(source), self._shell.user_ns)
         self._runtime.recorder.before_cell(names_in_reach(source), self._shell.user_ns, is_nested=self._depth > 1)
 
@@ -160,7 +159,7 @@ class Notebook(Frontend):
         native.tend()
         self._shown.note(result)
         explain_and_release(result and result.error_in_exec, self._runtime)
-        self._sweeper.sweep(self._mentioned, history.left_by(result))
+        self._sweeper.sweep(self._named, history.left_by(result))
         self._record()
 
     def _record(self) -> None:
@@ -224,7 +223,7 @@ class Notebook(Frontend):
         return [*history.machinery(self._shell), self]
 
     def hidden_roots(self) -> list[Root]:
-        return [Root(slot.label, slot.value, release=slot.line) for slot in history.slots(self._shell)]
+        return [Root(each.label, each.value, release=each.line) for each in history.hidden_references(self._shell)]
 
     def shown_as(self, name: str) -> list[object]:
         return self._shown.outputs_of(name)

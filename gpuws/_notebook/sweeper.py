@@ -23,8 +23,7 @@ from .._values.holders.links import is_one_of
 from .._values.holders.search import Root, Search, SearchScope, module_roots
 from .._values.holders.walk import QUICK_BUDGET
 from .._workspace.reports.why import HoldersOf, Why, can_be_found, ranges_of
-from .hidden_references import HiddenReferences
-from .history import is_history_name
+from .history import HistoryReleaser, is_history_name
 from .rebinding import RebindingNotices
 
 _HIDES_NOTHING = (type(None), bool, int, float, complex, str, bytes, range, ModuleType)
@@ -48,7 +47,7 @@ class Sweeper:
         why: Why,
         scope: SearchScope,
         namespace: Namespace,
-        hidden: HiddenReferences,
+        hidden: HistoryReleaser,
         say: Callable[[str], None],
     ) -> None:
         self._settings = settings

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from gpuws._notebook import kernel_cells
+from gpuws._notebook.commands import kernel_cells
 
 # No kernel of the tests may spin for longer.
 DEADLINE = """

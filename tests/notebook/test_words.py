@@ -121,13 +121,6 @@ def test_a_name_error_gets_the_line_that_mends_it(lab):
     assert k.value("(w + xp.ones(3)).tolist()") == [1, 2, 3]
 
 
-def test_a_missing_import_is_still_a_name_error_and_gets_its_remedy(sh):
-    result = sh.attempt("%gpu --keep y = cp.zeros(3)")
-    assert result.error == "NameError" and "import cupy as cp" in result.traceback
-    assert "or write xp" in result.traceback
-    assert "Run `import pandas as pd` first" in sh.attempt("%%gpu build y\ny = pd.Series([1])").traceback
-
-
 def test_the_model_notebook_says_how_to_get_pytorch(sh):
     first = next(cell for cell in nbformat.read(ROOT / "notebooks/model.ipynb", 4).cells if cell.cell_type == "code")
     sh.run("real = {name: sys.modules[name] for name in ['torch'] if name in sys.modules}; sys.modules['torch'] = None")

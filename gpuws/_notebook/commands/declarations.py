@@ -105,6 +105,6 @@ def attach(context: Context, arguments: Arguments) -> None:
 
 
 def kernel(context: Context, arguments: Arguments) -> None:
-    from .. import kernel_cells  # Only a notebook with kernels pays for importing the compiler.
+    from . import kernel_cells  # Only a notebook with kernels pays for importing the compiler.
 
     kernel_cells.run(context.namespace, arguments.rest, arguments.body)

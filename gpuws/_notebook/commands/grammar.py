@@ -89,6 +89,10 @@ def flags_of(forms: Iterable[Command[C]]) -> dict[str, Argument[C]]:
     return {each.name: each for form in forms for each in form.arguments if each.is_flag}
 
 
+def usage_of(forms: Iterable[Command[C]]) -> str:
+    return f"Write: {', or '.join(form.usage for form in forms)}"
+
+
 def parse(forms: tuple[Command[C], ...], words: Iterable[str], context: C) -> tuple[Command[C], argparse.Namespace]:
     """Choose among a command's forms, and read its arguments.
 
@@ -98,7 +102,7 @@ def parse(forms: tuple[Command[C], ...], words: Iterable[str], context: C) -> tu
         form, found = _sort_words(forms, tuple(words))
         values = {attribute: _read(argument, given, context) for attribute, argument, given in found}
     except BadArguments as cause:
-        raise Error(f"{cause}\nWrite: {', or '.join(form.usage for form in forms)}") from None
+        raise Error(f"{cause}\n{usage_of(forms)}") from None
     arguments = argparse.Namespace()
     vars(arguments).update(values)
     return form, arguments

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from IPython.core.magic import no_var_expand
 
 from ..._errors import Error, hide_own_frames, suggestion
-from ..name_errors import add_missing_import
 from . import grammar, table, words
 from .context import Context
 from .continuation import without_comment
@@ -29,8 +28,6 @@ def make_magic(context: Context) -> Callable[[str, str | None], None]:
             _run(context, line, cell)
         except BaseException as error:
             hide_own_frames(error)
-            if isinstance(error, NameError):
-                add_missing_import(error)
             if isinstance(error, Error):  # The message is all that there is to see.
                 text = f"gpuws.{'OutOfMemory' if isinstance(error, MemoryError) else 'Error'}: {error}"
                 vars(error)["_render_traceback_"] = functools.partial(list, [text])
@@ -76,11 +73,9 @@ def _leading_flags(line: str) -> tuple[list[str], str]:
     flags: list[str] = []
     rest, wants_value = _after_gap(line), False
     while (wants_value or grammar.is_flag(rest)) and (word := words.WORD.match(rest)):
-        after = _after_gap(rest[word.end() :])
-        if after.startswith("=") and not grammar.is_flag(rest):  # It is the declared name: the value was left out.
-            break
         flags.append(word[0])
-        rest, wants_value = after, word[0] in _DECLARATION_FLAGS and _DECLARATION_FLAGS[word[0]].value is not None
+        rest = _after_gap(rest[word.end() :])
+        wants_value = word[0] in _DECLARATION_FLAGS and _DECLARATION_FLAGS[word[0]].value is not None
     return flags, rest
 
 
@@ -101,10 +96,8 @@ def _assignment_in(text: str) -> tuple[str, bool]:
 def _forms_of(magic: str, word: str) -> tuple[Command[Context], ...]:
     if forms := table.FORMS.get(f"{magic} {word}"):
         return forms
-    if f"%%gpu {word}" in table.FORMS:
-        raise Error(f"{word} is a cell magic. Make %%gpu {word} the first line of a cell.")
-    if f"%gpu {word}" in table.FORMS:
-        raise Error(f"{word} is a line magic. Write %gpu {word}, with one percent sign.")
+    if forms := table.FORMS.get(f"{'%%gpu' if magic == '%gpu' else '%gpu'} {word}"):
+        raise Error(f"{word} is not a subcommand of {magic}.\n{grammar.usage_of(forms)}")
     hint = suggestion(word, table.subcommands(magic))
     declaration = "%gpu [flags] NAME = EXPRESSION" if magic == "%gpu" else "%%gpu build NAME ..."
     raise Error(f"Unknown subcommand {word}.{hint} %gpu help lists them.\nTo declare a value, write: {declaration}")

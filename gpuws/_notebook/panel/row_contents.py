@@ -16,7 +16,7 @@ from .encoding import VARIABLE_PREFIX
 GONE = "It has been replaced or freed since it was shown, so nothing was done."
 
 
-class Contents(NamedTuple):
+class RowContents(NamedTuple):
     arrays: list[Array]
     part: str | None = None  # Which part of an object they are.
 
@@ -29,13 +29,13 @@ def entry_of(store: Store, row: str) -> Entry:
     return entry
 
 
-def contents_of(runtime: Runtime, row: str) -> Contents:
+def contents_of(runtime: Runtime, row: str) -> RowContents:
     if row.startswith(VARIABLE_PREFIX):
         value, xp = runtime.surroundings.variables().get(row.removeprefix(VARIABLE_PREFIX)), runtime.backend().xp
         array = foreign.as_native(value, xp) if foreign.family_of(type(value)) else None
         if not isinstance(array, xp.ndarray):
             raise Error(GONE)
-        return Contents([array])
+        return RowContents([array])
     store = runtime.store
     store.values.load([entry_of(store, row)])
     with store.transaction():
@@ -45,7 +45,7 @@ def contents_of(runtime: Runtime, row: str) -> Contents:
         member = None if entry.object else _member(entry, row)
     if not arrays or (member is not None and member not in arrays):
         raise Error(f"{entry.name} has no buffers." if entry.is_current and not entry.members else GONE)
-    return _buffers(entry, arrays, row) if member is None else Contents([arrays[member]])
+    return _buffers(entry, arrays, row) if member is None else RowContents([arrays[member]])
 
 
 def _member(entry: Entry, row: str) -> Member:
@@ -58,7 +58,7 @@ def _member(entry: Entry, row: str) -> Member:
     raise Error("A dict has no statistics of its own. Open one of its arrays." if row == entry.id else GONE)
 
 
-def _buffers(entry: Entry, memories: dict[Member, Array], row: str) -> Contents:
+def _buffers(entry: Entry, memories: dict[Member, Array], row: str) -> RowContents:
     """Those of the row's role. An object's own row stands for its parameters, or else for its largest part."""
     own = [(m.buffer, memory) for m, memory in memories.items() if m.buffer and not m.is_borrowed]
     roles = [role for role, _ in describe(entry).roles]
@@ -73,4 +73,4 @@ def _buffers(entry: Entry, memories: dict[Member, Array], row: str) -> Contents:
     except (TypeError, ValueError):
         dtypes = ", ".join(sorted({facts.dtype for facts, _ in chosen}))
         raise Error(f"There are no statistics for buffers of the dtypes {dtypes}.") from None
-    return Contents(arrays, ROLE_WORDS[role])
+    return RowContents(arrays, ROLE_WORDS[role])

@@ -14,13 +14,13 @@ from .directory import Held
 _CHECKSUM_RANGE = 1 << 32  # Sums of them must fit the integers in Dask's messages.
 
 
-class Shelf:
+class WorkerChunks:
     def __init__(self) -> None:
         self._chunks: dict[str, dict[int, Array]] = {}  # By array. These references own the chunks that are not kept.
-        self._turns: dict[tuple[str, int], threading.Lock] = {}
+        self._computing: dict[tuple[str, int], threading.Lock] = {}
         self._lock = threading.RLock()
 
-    def take_stock(self) -> list[tuple[str, int, Held]]:
+    def claim_waiting(self) -> list[tuple[str, int, Held]]:
         """Claim what an earlier process left, and give the array, number and facts of every chunk."""
         ws = the_workspace()
         with self._lock:
@@ -39,9 +39,9 @@ class Shelf:
     def get(self, array_id: str, number: int) -> Array | None:
         return self._chunks.get(array_id, {}).get(number)
 
-    def turn(self, array_id: str, number: int) -> threading.Lock:
+    def computing(self, array_id: str, number: int) -> threading.Lock:
         """Held while a lost chunk is computed, so that two tasks which miss it compute it once."""
-        return self._turns.setdefault((array_id, number), threading.Lock())
+        return self._computing.setdefault((array_id, number), threading.Lock())
 
     def put(self, array_id: str, number: int, value: Array) -> tuple[Array, Held]:
         with self._lock:
@@ -60,7 +60,7 @@ class Shelf:
             entries, chunks = self._entries(array_id, numbers), self._chunks.get(array_id, {})
             for number in list(chunks) if numbers is None else numbers:
                 chunks.pop(number, None)
-                self._turns.pop((array_id, number), None)
+                self._computing.pop((array_id, number), None)
             if not chunks:
                 self._chunks.pop(array_id, None)
             store = the_runtime().store
@@ -82,5 +82,5 @@ class Shelf:
         return [name for number in chosen if store.entry(name := names.chunk_name(array_id, number))]
 
 
-def the_shelf() -> Shelf:
-    return once("a Dask worker's chunks", Shelf)
+def worker_chunks() -> WorkerChunks:
+    return once("a Dask worker's chunks", WorkerChunks)

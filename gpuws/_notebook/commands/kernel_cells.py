@@ -1,11 +1,11 @@
 """`%%gpu kernel`: compile the cell, and bind its kernels."""
 
-from .._entries.entry import Namespace
-from .._errors import Error
-from .._native import kernels, programs
-from .._native.state import native
-from . import callers
-from .commands import words
+from ..._entries.entry import Namespace
+from ..._errors import Error
+from ..._native import kernels, programs
+from ..._native.state import native
+from .. import callers
+from . import words
 
 
 def run(namespace: Namespace, line: str, body: str) -> None:

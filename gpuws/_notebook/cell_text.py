@@ -16,13 +16,13 @@ _NOT_A_USE = re.compile(
 _RUNS_OTHER_CODE = re.compile(r"^[ \t]*%(?:run[ \t][^\n]*-i|debug|rerun|macro|edit|gpu[ \t]+refresh)\b", re.MULTILINE)
 
 
-def mentioned_names(source: str) -> set[str]:
+def all_names(source: str) -> set[str]:
     return set(_NAME.findall(source))
 
 
 def used_names(source: str) -> set[str]:
     """Leaves out comments, strings, the names being declared, and lines that only manage or delete an array."""
-    return mentioned_names(_NOT_A_USE.sub(lambda match: match["formatted"] or " ", source))
+    return all_names(_NOT_A_USE.sub(lambda match: match["formatted"] or " ", source))
 
 
 def names_in_reach(source: str) -> set[str] | None:
