@@ -1,11 +1,11 @@
-"""The command line: see, dump and free the work that waits, with the keeper or on disk."""
+"""See, dump and free the work that waits, with the keeper or on disk."""
 
-import argparse
 import json
 import logging
 import os
 import re
 import sys
+from argparse import Namespace as Arguments
 from typing import Any
 
 from ._data.loading import path_text
@@ -19,6 +19,8 @@ from ._keeper.client import HeldWorkspace
 from ._keeper.protocol import Message
 from ._keeper.rendezvous import Unavailable
 from ._memory.backend import Backend, wait_until
+from ._notebook.commands import grammar
+from ._notebook.commands.grammar import Argument, Command, Value
 from ._saved import overnight, waiting
 from ._saved.on_disk import Stored, by_note
 from ._saved.waiting import BorrowedWorkspace, Workspace
@@ -27,6 +29,7 @@ from ._workspace.reports import doctor, plain_text
 from ._workspace.workspace import the_runtime
 
 _KERNEL_PATIENCE_SECONDS = 3.0
+_LITERAL = "\0"  # Marks a word that came after `--`, and so is no flag. No real argument can hold it.
 _ARRAY_DTYPE = re.compile(r"bool|(u?int|b?float|complex)\d\w*")
 
 
@@ -101,7 +104,7 @@ def _row(array: dict[str, Any], is_unwritten: bool) -> tuple[str, ...]:
     return "", array["name"], shape, array["dtype"] or "?", format_size(array["nbytes"]), ", ".join(notes)
 
 
-def _ls(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
+def _ls(settings: WorkspaceSettings, arguments: Arguments) -> None:
     workspaces = [_workspace_facts(settings, workspace) for workspace in waiting.survey(settings)]
     if arguments.json:
         print(json.dumps({"workspaces": workspaces}, indent=2))
@@ -123,16 +126,14 @@ def _ls(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
             print(printable(f"  {reason}"))
 
 
-def _chosen(workspaces: list[Workspace], arguments: argparse.Namespace) -> list[tuple[Workspace, list[str]]]:
+def _chosen(workspaces: list[Workspace], arguments: Arguments) -> list[tuple[Workspace, list[str]]]:
     """The waiting entries that the arguments name, for each workspace."""
 
     def waiting_in(workspace: Workspace) -> list[str]:
         in_memory = (_name_of(array) for array in workspace.held.arrays if array["waiting"])
         return [*in_memory, *(stored.entry.title for stored in workspace.on_disk)]
 
-    if arguments.all == bool(arguments.workspace):
-        raise Error("Say what to free: gpuws free WORKSPACE [NAME ...], or gpuws free --all.")
-    if arguments.all:
+    if "all" in arguments:
         return [(workspace, names) for workspace in workspaces if (names := waiting_in(workspace))]
     workspace = waiting.find(workspaces, arguments.workspace)
     held, free = workspace.held, dict.fromkeys(waiting_in(workspace))
@@ -146,7 +147,7 @@ def _chosen(workspaces: list[Workspace], arguments: argparse.Namespace) -> list[
     return [(workspace, arguments.names or list(free))]
 
 
-def _free(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
+def _free(settings: WorkspaceSettings, arguments: Arguments) -> None:
     chosen = _chosen(waiting.survey(settings), arguments)
     wanted = {(workspace.held.name, name) for workspace, names in chosen for name in names}
 
@@ -179,10 +180,12 @@ def _start_backend(workspace: BorrowedWorkspace) -> tuple[Backend, Transfers]:
     return runtime.backend(), runtime.transfers
 
 
-def _dump(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
-    if arguments.overnight:
-        borrowed = BorrowedWorkspace(settings.runtime_dir, find_workspace(_survey(settings), arguments.workspace))
-        overnight.run(settings, borrowed, arguments.to, lambda: _start_backend(borrowed))
+def _dump_overnight(settings: WorkspaceSettings, arguments: Arguments) -> None:
+    borrowed = BorrowedWorkspace(settings.runtime_dir, find_workspace(_survey(settings), arguments.workspace))
+    overnight.run(settings, borrowed, arguments.to, lambda: _start_backend(borrowed))
+
+
+def _dump(settings: WorkspaceSettings, arguments: Arguments) -> None:
     workspace = waiting.find(waiting.survey(settings), arguments.workspace)
     borrowed = BorrowedWorkspace(settings.runtime_dir, workspace.held)
     saved = borrowed.dump(path_text(arguments.to), workspace.on_disk, *_start_backend(borrowed))
@@ -193,35 +196,60 @@ def _dump(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
         raise Error(f"{format_list(unreadable)} was not dumped, as it was left by a later gpuws. Upgrade gpuws.")
 
 
-def _doctor(settings: WorkspaceSettings, arguments: argparse.Namespace) -> None:
+def _doctor(settings: WorkspaceSettings, arguments: Arguments) -> None:
     logging.getLogger("gpuws").disabled = True  # The report says it all.
     runtime = the_runtime()
     print(doctor.diagnose(settings, runtime.backend, runtime.store.keeper, runtime.transfers.pinned))
 
 
+def _show_help(settings: WorkspaceSettings, arguments: Arguments) -> None:
+    print(f"{__doc__}\n\n{grammar.help_for(_COMMANDS)}\n\nWORKSPACE is a name as ls shows it, or a notebook's path.")
+
+
+def _text(placeholder: str, description: str) -> Value[WorkspaceSettings]:
+    return Value(placeholder, description, lambda settings, word: [word.removeprefix(_LITERAL)])
+
+
+_WORKSPACE = Argument("workspace", _text("WORKSPACE", "a workspace's name, or a notebook's path"), required=True)
+_DUMP = (_WORKSPACE, Argument("--to", _text("DIR", "a directory"), required=True))
+_COMMANDS: tuple[Command[WorkspaceSettings], ...] = (
+    Command("gpuws ls", (Argument("--json"),), _ls, "list every workspace, and what it holds"),
+    Command(
+        "gpuws free",
+        (_WORKSPACE, Argument("names", _text("NAME", "a name"), many=True)),
+        _free,
+        "free these waiting entries, or all that are waiting there",
+    ),
+    Command("gpuws free", (Argument("--all", required=True),), _free, "free what is waiting in every workspace"),
+    Command("gpuws dump", _DUMP, _dump, "write a workspace's waiting entries and checkpoints to a folder"),
+    Command("gpuws doctor", (), _doctor, "check the set-up"),
+    Command("gpuws help", (), _show_help, "this text"),
+)
+# A keeper starts this when a wait runs out. It may be the keeper of an earlier release.
+_OVERNIGHT = Command("gpuws dump", (*_DUMP, Argument("--overnight", required=True)), _dump_overnight, "")
+
+
+def _read(words: list[str], settings: WorkspaceSettings) -> tuple[Command[WorkspaceSettings], Arguments]:
+    if "--" in words:
+        end = words.index("--")
+        words = [*words[:end], *(_LITERAL + word for word in words[end + 1 :])]
+    name, *rest = ["help"] if grammar.asks_for_help(words) else words or ["ls"]
+    if not (forms := tuple(command for command in _COMMANDS if command.name == f"gpuws {name}")):
+        hint = suggestion(name, [command.name.split()[1] for command in _COMMANDS])
+        raise Error(f"Unknown command {printable(name)}.{hint} gpuws help lists them.")
+    return grammar.parse((_OVERNIGHT,) if name == "dump" and "--overnight" in rest else forms, rest, settings)
+
+
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="gpuws", description=__doc__)
-    parser.set_defaults(run=_ls, json=False)
-    commands = parser.add_subparsers()
-    ls = commands.add_parser("ls", help="list every workspace, and what it holds")
-    ls.add_argument("--json", action="store_true", help="print JSON")
-    free = commands.add_parser("free", help="free what is waiting for a kernel")
-    free.add_argument("workspace", nargs="?", help="a workspace's name as ls shows it, or a notebook's path")
-    free.add_argument("names", nargs="*", help="the entries to free (by default all that are waiting there)")
-    free.add_argument("--all", action="store_true", help="free the waiting entries of every workspace")
-    free.set_defaults(run=_free)
-    dump = commands.add_parser("dump", help="write a workspace's waiting entries and checkpoints to a folder")
-    dump.add_argument("workspace", help="a workspace's name as ls shows it, or a notebook's path")
-    dump.add_argument("--to", required=True, metavar="DIR", help="the folder")
-    dump.add_argument("--overnight", action="store_true", help=argparse.SUPPRESS)
-    dump.set_defaults(run=_dump)
-    commands.add_parser("doctor", help="check the set-up").set_defaults(run=_doctor)
-    arguments = parser.parse_args(argv)
+    failure = 2  # The exit status for a mistake in the command itself.
     try:
-        arguments.run(WorkspaceSettings(), arguments)
+        settings = WorkspaceSettings()
+        command, arguments = _read(sys.argv[1:] if argv is None else argv, settings)
+        failure = 1
+        command.run(settings, arguments)
     except (Error, Unavailable) as error:
         print(f"gpuws: {error}", file=sys.stderr)
-        return 1
+        return failure
     return 0
 
 

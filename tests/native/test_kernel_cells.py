@@ -100,7 +100,7 @@ def test_a_compile_error_names_the_cells_line_and_leaves_the_last_good_kernel(sh
         ('%%gpu kernel\n#include "nowhere.h"', "nowhere.h"),
         (f"%%gpu kernl{SCALE}", "Did you mean kernel"),
         ("%%gpu kernel\n__global__ void f(const gpuws::task& task) {}", "Take a gpuws::task by value"),
-        ("%gpu kernel", "is a cell magic"),
+        ("%gpu kernel", "Write: %%gpu kernel"),
     ],
 )
 def test_a_bad_cell_is_refused(sh, cell, message):

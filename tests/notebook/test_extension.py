@@ -81,7 +81,8 @@ def test_ls_gives_text_and_html_in_which_names_stay_text(sh):
         r"odd = ws.declare('<img src=x onerror=1>\x1b[2J', lambda: xp.asarray([1]))",
     )
     (bundle,) = sh.attempt("%gpu ls").shown
-    assert bundle["text/plain"].splitlines()[1].split() == ["x", "(2,", "3)", "float32", "24", "B", "device", "kept"]
+    location = "RAM" if BACKEND == "host" else "device"
+    assert bundle["text/plain"].splitlines()[1].split() == ["x", "(2,", "3)", "float32", "24", "B", location, "kept"]
     assert f"{BACKEND} backend: 2 arrays, 2.0 MiB in use" in bundle["text/plain"]
     assert "\x1b" not in bundle["text/plain"]
     assert "<img" not in bundle["text/html"] and "&lt;img src=x" in bundle["text/html"]

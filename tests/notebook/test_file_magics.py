@@ -28,7 +28,8 @@ def test_load_is_a_declaration(sh, tmp_path):
     assert "kept and has been modified" in sh.refusal("%gpu load x scan.npy")
     assert sh.run("%gpu load x scan.npy --fresh --device 0").endswith("rebuilt (--fresh)")
     (tmp_path / "scan.npy").unlink()
-    assert sh.run("%gpu --keep load x scan.npy").endswith("reused (scan.npy is missing)")
+    assert "no such file" in sh.refusal("%gpu --keep load x scan.npy") and sh.value("x.size") == 7
+    assert sh.run("%gpu --once load x scan.npy").endswith("reused")
 
 
 def test_archives_keys_and_shards(sh, tmp_path):

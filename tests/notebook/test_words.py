@@ -79,7 +79,7 @@ def test_no_jumble_of_words_gets_more_than_a_refusal(sh):
         "%gpu --device=0 --watch 'a.npy' --keep y, z=xp.ones(1), 1  # --fresh",
         "%gpu --keep \\\n    y = xp.ones(1)",
         "%gpu --keep y: object = xp.ones(\n    1,  # One.\n);",
-        "%gpu --once --watch=a.npy load y a.npy",
+        "%gpu --keep --watch=a.npy load y a.npy",
         "%gpu load y --keep \\\n    a.npy;  # A comment.",
         "%%gpu build z, --once y;\ny, z = xp.ones(1), 2",
         "%%gpu --keep build y\ny = xp.ones(1)",

@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from harness import BACKEND, PRELUDE, eventually
+
+from gpuws.__main__ import main
 
 LEAVE = """
 import gpuws
@@ -14,6 +17,26 @@ def gpuws(lab, *arguments, code=0):
     finished = lab.python("-m", "gpuws", *arguments)
     assert finished.returncode == code and "Traceback" not in finished.stderr, finished.stderr
     return (finished.stdout + finished.stderr).strip()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "expected"),
+    [
+        ("--help", 0, "gpuws dump WORKSPACE --to DIR"),
+        ("free -h", 0, "gpuws free --all"),
+        ("lss", 2, "Unknown command lss. Did you mean ls?"),
+        ("ls --jsn", 2, "Did you mean --json?\nWrite: gpuws ls [--json]"),
+        ("free", 2, "Write: gpuws free WORKSPACE [NAME ...], or gpuws free --all"),
+        ("free job --all", 2, "Unexpected argument job"),
+        ("dump job", 2, "required: --to.\nWrite: gpuws dump WORKSPACE --to DIR"),
+        ("free -- --all", 1, "--all"),
+    ],
+)
+def test_help_and_mistakes(line, status, expected, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUWS_RUNTIME_DIR", str(tmp_path))
+    assert main(line.split()) == status
+    said = "".join(capsys.readouterr())
+    assert expected in said and "overnight" not in said and "\0" not in said
 
 
 def test_the_listing_calls_the_host_backends_memory_ram(sh):
@@ -38,10 +61,9 @@ def test_waiting_arrays_are_shown_and_freed(lab):
     assert (array["name"], array["shape"], array["dtype"], array["nbytes"]) == ("a", [2, 3], "float32", 24)
     assert array["cards"][0].startswith("GPU-" if BACKEND == "cuda" else "host")
     assert "holding 2 entries" in gpuws(lab, "doctor")
-    assert "Say what to free" in gpuws(lab, "free", code=1)
     assert "Did you mean job?" in gpuws(lab, "free", "jbo", code=1)
     assert "nothing called c" in gpuws(lab, "free", "job", "a", "c", code=1)
-    assert gpuws(lab, "free", "job", "a") == "Freed a in job."
+    assert gpuws(lab, "free", "--", "job", "a") == "Freed a in job."
     assert gpuws(lab, "free", "job") == "Freed b in job."
     assert gpuws(lab, "ls") == "No workspace holds anything."
 
