@@ -16,8 +16,7 @@ import dask
 import numpy as np
 from distributed import Client
 
-from .._declarations import out_of_date
-from .._entries import reach
+from .._entries import out_of_date, reach
 from .._entries.cluster import CAME_OUT_DIFFERENTLY, Leftover, Share, Spread
 from .._entries.entry import OutOfDate
 from .._errors import Error

@@ -5,16 +5,20 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._entries.entry import Entry, Namespace, Source
+from .._entries.held_object import Lineage
 from .._errors import Error
+from .._memory.backend import Backend
 from .file_reads import tidy
-from .inputs.declared_inputs import Survey
+from .inputs.survey import Survey
+
+DISCARDED = "_"
 
 
 class Declaration(NamedTuple):
     names: tuple[str, ...]
     text: str
     module: str
-    survey: Callable[[Survey], None] = lambda survey: None  # Adds what the declaration reads.
+    add_inputs: Callable[[Survey], None] = lambda survey: None
     evaluate: Callable[[], list[object]] = list  # One value for each name.
     keep: bool = False
     fresh: bool = False
@@ -27,6 +31,23 @@ class Declaration(NamedTuple):
     as_object: bool = False  # Hold even what would convert to arrays as what it is.
     on_cluster: bool = False  # The values are Dask arrays, whose chunks the workers are to hold.
     once: bool = False  # Evaluate again only if the text changes. It implies `keep`.
+
+    @property
+    def entry_names(self) -> list[str]:
+        return [name for name in self.names if name != DISCARDED or self.namespace is None]
+
+    def survey(self, backend: Backend, lineages: list[Lineage], called: Iterable[str]) -> Survey:
+        """`lineages` are those of its objects, and `called` the methods that its evaluation was seen to run."""
+        live_classes = (name for lineage in lineages for name in lineage.live_classes)
+        reads_shared_data = any(lineage.has_computed_data for lineage in lineages)
+        linked = () if reads_shared_data else (key for lineage in lineages for key in lineage.links)
+        survey = Survey(backend, self.namespace, live_classes, called, linked)
+        self.add_inputs(survey)
+        return survey
+
+
+def ids_of(sources: list[Entry], declaration: Declaration) -> dict[str, str]:
+    return {entry.name: entry.id for entry in sources if entry.name not in declaration.names}
 
 
 def require_same_module(entry: Entry, module: str) -> None:

@@ -1,7 +1,8 @@
 """What an evaluation does to the entries that it reads, as a scheduler does to its optimizer.
 
-That is no work, so such an entry goes on counting as unmodified. If the result was built into it, the change is undone
-before the declaration is evaluated again, since LoRA's layers or a first learning rate must not be applied twice.
+That is no work, so such an entry goes on counting as unmodified. But the change must not be made twice where a clean
+run would make it once. If the result was built into the entry, as LoRA's layers are, it is undone before every
+evaluation. Any other change is undone if the entry's own line has run since, as under Run All.
 """
 
 import base64
@@ -21,6 +22,7 @@ from .._saved.checkpoints import Checkpoints
 from .declaration import Declaration
 from .object_rules import wrapping_redone
 from .results import NewObject, Result
+from .verdicts import is_gone
 from .work import Work
 
 
@@ -50,6 +52,14 @@ def _keys(members: list[Member]) -> list[str]:
     return [f"{member.buffer and member.buffer.holder} {member.layout.nbytes} {member.checksum}" for member in members]
 
 
+def _undos(entry: Entry) -> tuple[Undo, ...]:
+    return entry.object.lineage.undos if entry.object else ()
+
+
+def _writers(entry: Entry) -> list[str]:
+    return (entry.origin.signature and entry.origin.signature.written_by) or []
+
+
 class InputChanges:
     def __init__(
         self, store: Store, contents: Contents, recorder: Recorder, checkpoints: Checkpoints, work: Work
@@ -59,37 +69,58 @@ class InputChanges:
         self._recorder = recorder
         self._checkpoints = checkpoints
         self._work = work
+        # By a declaration's name: the ids of the entries that their lines have handed back with its writes in them.
+        self._ahead: dict[str, set[str]] = {}
 
     # Before an evaluation.
 
     def undo_earlier(self, declaration: Declaration, sources: list[Entry]) -> bool:
         """Take out of the inputs what this declaration last built into them, and say whether there was any."""
-        for entry in (entry for entry in sources if entry.object and entry.state == "live"):
-            lineage, is_own = held_by(entry).lineage, entry.name in declaration.names
-            wrapping = wrapping_redone(entry, declaration) if is_own else None
-            own = [undo for undo in lineage.undos if undo.by in declaration.names]
-            undo = next((undo for undo in own if not is_own or undo.wrappings == wrapping), None)
-            if undo is not None and self._undo(entry, undo):
+        for entry in (entry for entry in sources if entry.state == "live"):
+            name = next((name for name in declaration.names if name in _writers(entry)), None)
+            if name is None and entry.object and self._undo_built_in(declaration, entry):
                 return True
-            if wrapping is not None:
-                problem = f"{entry.name} is already wrapped by `{lineage.wrappings[wrapping].text:.80}`"
-            elif changer := next((name for name in declaration.names if name in lineage.changed_by), None):
-                problem = f"An earlier {changer} was built into {entry.name}"
-            else:
-                continue
-            raise Error(
-                f"{problem}. That cannot be undone now, and must not be done twice. "
-                f"Run this once, and then the declaration of {entry.name} and this one:\n"
-                f"    {self._work.line_to_free([entry], declaration)}  # Discard them."
-            )
+            if name is not None and entry.id in self._ahead.get(name, ()) and not self._contents.is_modified(entry):
+                undo = next((undo for undo in _undos(entry) if undo.by == name), None)
+                if undo is None or not self._undo(entry, undo):
+                    raise self._refusal(f"An earlier {name} wrote to {entry.name}", entry, declaration)
+                return True
+        for name in declaration.names:
+            self._ahead.pop(name, None)
         return False
 
-    def undo_orphaned(self, entry: Entry) -> None:
-        """Take out of a reused entry what was built into it by declarations whose entries are gone."""
-        for undo in entry.object.lineage.undos if entry.object else ():
-            if (changer := self._store.entry(undo.by)) is None or changer.has_lost_name():
-                self._undo(entry, undo)
-                return
+    def _undo_built_in(self, declaration: Declaration, entry: Entry) -> bool:
+        lineage, is_own = held_by(entry).lineage, entry.name in declaration.names
+        wrapping = wrapping_redone(entry, declaration) if is_own else None
+        own = [undo for undo in lineage.undos if undo.by in declaration.names]
+        undo = next((undo for undo in own if not is_own or undo.wrappings == wrapping), None)
+        if undo is not None and self._undo(entry, undo):
+            return True
+        if wrapping is not None:
+            problem = f"{entry.name} is already wrapped by `{lineage.wrappings[wrapping].text:.80}`"
+            raise self._refusal(problem, entry, declaration)
+        if changer := next((name for name in declaration.names if name in lineage.changed_by), None):
+            raise self._refusal(f"An earlier {changer} was built into {entry.name}", entry, declaration)
+        return False
+
+    def _refusal(self, problem: str, entry: Entry, declaration: Declaration) -> Error:
+        return Error(
+            f"{problem}. That cannot be undone now, and must not be done twice. "
+            f"Run this once, and then the declaration of {entry.name} and this one:\n"
+            f"    {self._work.line_to_free([entry], declaration)}  # Discard them."
+        )
+
+    def note_reuse(self, entry: Entry) -> None:
+        """It takes out of the entry what was done to it by declarations whose entries are gone."""
+        if orphan := next((undo for undo in _undos(entry) if is_gone(self._store.entry(undo.by))), None):
+            self._undo(entry, orphan)
+        self._ahead.pop(entry.name, None)
+        for name in _writers(entry):
+            self._ahead.setdefault(name, set()).add(entry.id)
+
+    def _set_writers(self, entry: Entry, names: list[str]) -> None:
+        if (signature := entry.origin.signature) is not None:
+            self._store.set_origin(entry, entry.origin._replace(signature=signature._replace(written_by=names or None)))
 
     def _undo(self, entry: Entry, undo: Undo) -> bool:
         """The entries whose changes go with it hold no work, and are made anew when their lines run."""
@@ -113,7 +144,9 @@ class InputChanges:
         )
         self._checkpoints.put_back_as(entry, Recording(undo.kind, base64.b64decode(undo.skeleton)), earlier, members)
         with store.transaction():
-            store.objects.set_wrappings_ahead(entry, 0)
+            undone = len(lineage.wrappings) - undo.wrappings
+            store.objects.set_wrappings_ahead(entry, max(held_by(entry).wrappings_ahead - undone, 0))
+            self._set_writers(entry, [name for name in _writers(entry) if name not in names])
             for changer in changers:
                 if changer.is_current:
                     store.retire(changer, "replaced")
@@ -157,25 +190,47 @@ class InputChanges:
                     changes.append(Change(before, is_structural))
         return changes
 
-    def note(self, changes: list[Change], results: list[Result]) -> None:
+    def note(self, declaration: Declaration, changes: list[Change], results: list[Result]) -> None:
         """Call once the results are entries."""
         for before, is_structural in changes:
-            if (held := before.entry.object) is not None:
-                own = held.footprint.identities if held.footprint else {identity(held.value())}
-                news = ((name, new) for name, new, _ in results if isinstance(new, NewObject) and new.lineage.links)
-                lineage = held.lineage
-                for name in (name for name, new in news if not new.housed.parts.identities.isdisjoint(own)):
-                    lineage = lineage._replace(undos=lineage.undos + undo_of(before, name))
-                    lineage = lineage._replace(changed_by=(*lineage.changed_by, name)) if is_structural else lineage
-                self._store.objects.set_lineage(before.entry, lineage)
-            if before.is_unmodified:
-                self._take_as_declared(before.entry)
+            entry = before.entry
+            for name in (holders := _holders(entry, results)):
+                lineage = held_by(entry).lineage
+                changed_by = (*lineage.changed_by, name) if is_structural else lineage.changed_by
+                lineage = lineage._replace(undos=lineage.undos + undo_of(before, name), changed_by=changed_by)
+                self._store.objects.set_lineage(entry, lineage)
+            if before.is_unmodified and holders:
+                self._take_as_declared(entry)
+            elif before.is_unmodified:
+                self._note_write(declaration, before)
         if changes:
             self._store.keeper.sync()
+
+    def _note_write(self, declaration: Declaration, before: Watched) -> None:
+        entry, name = before.entry, declaration.entry_names[0]
+        undos = undo_of(before, name) if entry.object and self._recorder.record(entry, math.inf) else ()
+        undos = tuple(undo for undo in undos if set(undo.buffers) <= set(_keys(entry.members)))
+        if declaration.once and not undos:
+            return  # Nothing would write that again, so it is work.
+        self._take_as_declared(entry)
+        if not declaration.once and entry.origin.signature and name not in _writers(entry):
+            self._set_writers(entry, [*_writers(entry), name])
+            if undos:
+                lineage = held_by(entry).lineage
+                self._store.objects.set_lineage(entry, lineage._replace(undos=lineage.undos + undos))
 
     def _take_as_declared(self, entry: Entry) -> None:
         if entry.is_current and (entry.object is None or self._recorder.record(entry, math.inf)):
             self._contents.take_as_declared(entry)
+
+
+def _holders(entry: Entry, results: list[Result]) -> list[str]:
+    """The names of the results that have parts of an entry's object."""
+    if (held := entry.object) is None:
+        return []
+    own = held.footprint.identities if held.footprint else {identity(held.value())}
+    linked = ((name, new) for name, new, _ in results if isinstance(new, NewObject) and new.lineage.links)
+    return [name for name, new in linked if not new.housed.parts.identities.isdisjoint(own)]
 
 
 def _snapshots(members: list[Member]) -> list[Member]:

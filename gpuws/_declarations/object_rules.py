@@ -1,25 +1,25 @@
 """What declaring adds for objects: inputs that share their parts, and wrappings."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Container, Iterable, Set
 from typing import NamedTuple
 
 from .._entries import links, reach
 from .._entries.contents import Contents
 from .._entries.entry import Entry, Member
 from .._entries.held_object import Lineage, Undo
-from .._entries.intake import Intake
-from .._entries.recorder import footprint_of, recording_of
+from .._entries.intake import Housed, Intake
+from .._entries.recorder import Recorder, footprint_of, recording_of
+from .._entries.signature import Signature
 from .._entries.store import Store
 from .._entries.stored_objects import held_by
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import identity
 from .declaration import Declaration
-from .inputs.declared_inputs import Survey, root_of
-from .inputs.resolver import Found
-from .inputs.signature import Signature
+from .inputs.resolver import Input
+from .inputs.survey import Survey, root_of
 from .recipe import is_same_text
-from .results import NewObject, Result
+from .results import NewObject, Outcome, Result
 
 _OWN = ""  # Among the links, the key for the object's own parameters.
 _ENTRY = "entry "  # Starts the key of a link to an entry, rather than to an input.
@@ -47,24 +47,19 @@ def wrapping_redone(entry: Entry, declaration: Declaration) -> int | None:
     return len(entry.object.lineage.wrappings) - ahead if ahead else None
 
 
-def group_settings(survey: Survey) -> dict[str, str]:
+def group_settings(inputs: dict[str, Input]) -> dict[str, str]:
     """Of each input that may be a list of parameter groups, before an optimizer has written its defaults there."""
-    groups = {key: links.outline_of(found.value) for key, found in _inputs(survey).items() if _has_groups(found.value)}
+    groups = {key: links.outline_of(found.value) for key, found in inputs.items() if _has_groups(found.value)}
     return {key: link.settings for key, link in groups.items() if link}
 
 
-def leave_out_own(survey: Survey, name: str) -> None:
-    """A wrapping reads its own entry, which by the next run is the wrapped object."""
-    survey.leave_out([key for key in survey.readings if root_of(key) == name])
+def lineages_of(entries: Iterable[Entry]) -> list[Lineage]:
+    return [entry.object.lineage for entry in entries if entry.object]
 
 
-def _inputs(survey: Survey) -> dict[str, Found]:
-    return {key: Found(reading.label, reading.value) for key, reading in survey.readings.items()} | survey.unopened
-
-
-def _as_inputs(entries: Iterable[Entry]) -> dict[str, Found]:
+def _as_inputs(entries: Iterable[Entry]) -> dict[str, Input]:
     live = (entry for entry in entries if entry.object and entry.state == "live")
-    return {_ENTRY + entry.name: Found(entry.name, held_by(entry).value()) for entry in live}
+    return {_ENTRY + entry.name: Input(entry.name, held_by(entry).value()) for entry in live}
 
 
 def _has_groups(value: object) -> bool:
@@ -79,19 +74,14 @@ def _is_made_of_parts_of(entry: Entry, value: object) -> bool:
     return footprint is not None and footprint.identities.issuperset(map(identity, parts))
 
 
-def prepare_survey(survey: Survey, lineages: Iterable[Lineage], called: Iterable[str]) -> None:
-    """Call before anything is added to it. `called` are the methods that the evaluation was seen to run."""
-    lineages, survey.called_methods = list(lineages), called
-    survey.live_classes = {name for lineage in lineages for name in lineage.live_classes}
-    if not any(lineage.has_computed_data for lineage in lineages):
-        survey.unopened_keys = {key for lineage in lineages for key in lineage.links}
-
-
 class ObjectRules:
-    def __init__(self, store: Store, backend: LazyBackend, contents: Contents, intake: Intake) -> None:
+    def __init__(
+        self, store: Store, backend: LazyBackend, contents: Contents, recorder: Recorder, intake: Intake
+    ) -> None:
         self._store = store
         self._backend = backend
         self._contents = contents
+        self._recorder = recorder
         self._intake = intake
 
     # Before an evaluation.
@@ -102,7 +92,7 @@ class ObjectRules:
             return None
         self._store.values.map(entry)  # A waiting entry has no addresses until it is mapped.
         lenders = (self._store.entry(key.removeprefix(_ENTRY)) for key in known if key.startswith(_ENTRY))
-        for key, found in (_inputs(survey) | _as_inputs(filter(None, lenders))).items():
+        for key, found in (survey.inputs | _as_inputs(filter(None, lenders))).items():
             if known.get(key, "").startswith(_VIEWS):
                 if f"{_VIEWS}{links.viewed_weights(found.value, entry.members)}" != known[key]:
                     return BrokenLink(found.label, True)
@@ -146,7 +136,7 @@ class ObjectRules:
     # After it.
 
     def with_lineage(
-        self, results: list[Result], survey: Survey, settings: dict[str, str], is_pristine: Callable[[str], bool]
+        self, results: list[Result], inputs: dict[str, Input], settings: dict[str, str], modified: Container[str]
     ) -> list[Result]:
         """Note in each new object which inputs it shares memory with, and what it holds."""
         taken: set[Span] = set()
@@ -156,19 +146,28 @@ class ObjectRules:
                 others = taken | self._store.spans_in_use((m.span for m in new.housed.members), except_by=result.name)
                 own = [member for member in new.housed.members if member.span not in others]
                 taken.update(member.span for member in own)
-                lineage = self.linked(result.name, new, survey, settings)
-                if is_pristine(result.name):
+                lineage = self._lineage(result.name, new, inputs, settings)
+                if result.name not in modified:
                     pristine = self._contents.pristine(new.value, new.housed.parts.skeleton, new.housed.members, own)
                     lineage = lineage._replace(pristine=pristine)
                 result = result._replace(content=new._replace(lineage=lineage))
             finished[result.name] = result
         return [finished[result.name] for result in results]
 
-    def linked(self, name: str, new: NewObject, survey: Survey, settings: dict[str, str]) -> Lineage:
-        lineage = self._linked(new, _inputs(survey) if survey.namespace is not None else {}, settings)
+    def link_anew(self, entry: Entry, inputs: dict[str, Input]) -> None:
+        """Note what an entry shares with the inputs as they are now."""
+        held = held_by(entry)
+        housed = Housed(self._intake.take_apart(entry.name, held.value()), entry.members, {})
+        new = NewObject(held.value(), housed, held.lineage._replace(links={}))
+        lineage = self._lineage(entry.name, new, inputs, group_settings(inputs))
+        # What it holds now says nothing of what it was made from.
+        self._store.objects.set_lineage(entry, lineage._replace(has_computed_data=held.lineage.has_computed_data))
+
+    def _lineage(self, name: str, new: NewObject, inputs: dict[str, Input], settings: dict[str, str]) -> Lineage:
+        lineage = self._linked(new, inputs, settings)
         return lineage if lineage.links else self._linked(new, self._lenders(new, name), settings)
 
-    def _lenders(self, new: NewObject, name: str) -> dict[str, Found]:
+    def _lenders(self, new: NewObject, name: str) -> dict[str, Input]:
         """The entries that a new object contains or has memory from, for when none of its inputs leads to them.
 
         That is so with the Python API, and with an input that cannot be looked into, such as a generator.
@@ -184,7 +183,7 @@ class ObjectRules:
             )
         )
 
-    def _linked(self, new: NewObject, inputs: dict[str, Found], settings: dict[str, str]) -> Lineage:
+    def _linked(self, new: NewObject, inputs: dict[str, Input], settings: dict[str, str]) -> Lineage:
         parts, members, digests, shared = new.housed.parts, new.housed.members, {}, []
         lineage = new.lineage._replace(live_classes=tuple(sorted(parts.definitions)))
         for key, found in inputs.items():
@@ -231,10 +230,11 @@ class ObjectRules:
         return old if contains and old.origin.signature is not None else None
 
     def wrap(
-        self, entry: Entry, new: NewObject, signature: Signature, undos: tuple[Undo, ...], declaration: Declaration
-    ) -> None:
+        self, entry: Entry, result: Result, signature: Signature, undos: tuple[Undo, ...], declaration: Declaration
+    ) -> Outcome:
         """The entry takes the new object, and keeps its earlier declarations."""
-        store, earlier = self._store, held_by(entry).lineage
+        store, earlier, new = self._store, held_by(entry).lineage, result.content
+        assert isinstance(new, NewObject)
         wrappings = (*(wrapping for wrapping in earlier.wrappings if wrapping.text != signature.text), signature)
         lineage = earlier._replace(pristine=new.lineage.pristine, wrappings=wrappings, undos=earlier.undos + undos)
         recording, footprint = recording_of(new.value, new.housed), footprint_of(new.housed)
@@ -246,6 +246,8 @@ class ObjectRules:
             if declaration.keep:
                 store.set_kept(entry, True)
             store.keeper.sync()
+        self._recorder.note_taken([entry], declaration.namespace)
+        return Outcome(entry, new.value, "wrapped", result.warnings)
 
     def replace_wrapping(self, entry: Entry, number: int, signature: Signature) -> None:
         lineage = held_by(entry).lineage

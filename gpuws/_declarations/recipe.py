@@ -14,14 +14,12 @@ import xxhash
 
 from .._entries.entry import Source
 from .._errors import Error
+from .._origins import loaded_globals
 from .._values import conversion
 from .._values.code import Scope
-from .declaration import Declaration
+from .declaration import DISCARDED, Declaration
 from .inputs import syntax
-from .inputs.declared_inputs import Survey
 from .inputs.syntax import Reads
-
-DISCARDED = "_"
 
 
 class Recipe(NamedTuple):
@@ -38,14 +36,11 @@ class Recipe(NamedTuple):
             self.names,
             self.text,
             "__main__",
-            lambda survey: self.survey(survey, namespace, defaults),
+            lambda survey: survey.add_code(self.names, self.reads, ChainMap(namespace, defaults)),
             lambda: self.evaluate(namespace, defaults),
             namespace=namespace,
             source=Source(self.names, self.is_body),
         )
-
-    def survey(self, survey: Survey, namespace: dict[str, Any], defaults: dict[str, Any]) -> None:
-        survey.add_declaration(self.names, self.reads, ChainMap(namespace, defaults))
 
     def evaluate(self, namespace: dict[str, Any], defaults: dict[str, Any]) -> list[object]:
         """Return one value for each name. Nothing is assigned in `namespace`."""
@@ -92,7 +87,7 @@ class Recipe(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _used_by_functions(code: CodeType) -> frozenset[str]:
     inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset().union(*map(syntax.loaded_globals, inner))
+    return frozenset().union(*map(loaded_globals, inner))
 
 
 def _register(source: str) -> str:
@@ -152,7 +147,7 @@ def from_assignment(source: str) -> Recipe:
         raise _syntax_error(error, source, "Write %gpu NAME = EXPRESSION.") from None
     _require_distinct(names)
     text = f"{', '.join(names)}{',' if unpacks and len(names) == 1 else ''} = {syntax.unparse(tree)}"
-    return Recipe(names, text, code, syntax.analyse([tree], syntax.loaded_globals(code)), False, unpacks)
+    return Recipe(names, text, code, syntax.analyse([tree], loaded_globals(code)), False, unpacks)
 
 
 @functools.lru_cache(maxsize=256)
@@ -163,8 +158,7 @@ def from_body(names: tuple[str, ...], source: str) -> Recipe:
         code = compile(tree, _register(source), "exec", dont_inherit=True)
     except SyntaxError as error:
         raise _syntax_error(error, source, f"Mend line {error.lineno} of the cell's body.") from None
-    outside = syntax.loaded_globals(code) & syntax.read_before_assignment(tree.body)
-    return Recipe(names, syntax.unparse(tree), code, syntax.analyse([tree], outside), True, False)
+    return Recipe(names, syntax.unparse(tree), code, syntax.of_statements(tree, code), True, False)
 
 
 def from_source(source: Source, text: str) -> Recipe:
@@ -173,10 +167,10 @@ def from_source(source: Source, text: str) -> Recipe:
 
 def is_same_text(one: str, other: str) -> bool:
     """Docstrings in a cell's body make no difference."""
-    return one == other or ("\n" in one + other and _without_docstrings(one) == _without_docstrings(other))
+    return one == other or ("\n" in one + other and without_docstrings(one) == without_docstrings(other))
 
 
-def _without_docstrings(text: str) -> str:
+def without_docstrings(text: str) -> str:
     try:
         tree = ast.parse(text)
     except SyntaxError:  # It is a line that loads a file.

@@ -1,28 +1,29 @@
 """Rebuilding the entries that are out of date, each from its recorded declaration."""
 
 import builtins
-import contextlib
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .._entries import file_stamps, out_of_date
 from .._entries.contents import Contents
 from .._entries.entry import Entry, Namespace, OutOfDate
 from .._entries.store import Store
 from .._errors import Error
 from .._memory.selection import LazyBackend
 from .._units import as_word, format_list
-from . import out_of_date, recipe, reuse
+from . import recipe
+from .declaration import DISCARDED
 from .declarer import Declarer
-from .inputs import file_stamps, signature
-from .inputs.declared_inputs import Survey
-from .object_rules import prepare_survey
+from .inputs import signatures
+from .inputs.signatures import Change
+from .object_rules import lineages_of
 from .recipe import Recipe
 from .results import Outcome
 
 
-class Step(NamedTuple):
+class Refreshed(NamedTuple):
     entry: Entry
     status: str
 
@@ -43,7 +44,7 @@ class Refresher:
         self._contents = contents
         self._objects = declarer.objects
 
-    def refresh(self, names: Iterable[str], fresh: bool, namespace: Namespace | None) -> Iterator[Step]:
+    def refresh(self, names: Iterable[str], fresh: bool, namespace: Namespace | None) -> Iterator[Refreshed]:
         """With names, also the out-of-date entries that those were declared from."""
         store = self._store
         store.refresh()
@@ -56,25 +57,25 @@ class Refresher:
             if entry.name in done or not entry.is_current:  # It was declared together with an earlier one.
                 continue
             if entry.out_of_date is None:
-                yield from [Step(entry, "up to date")] if entry in named else ()
+                yield from [Refreshed(entry, "up to date")] if entry in named else ()
             elif entry.attached:
                 yield self._attached_again(entry, namespace)
             elif obstacle := self._obstacle(entry, fresh, namespace):
-                yield Step(entry, f"passed over, as {obstacle}")
+                yield Refreshed(entry, f"passed over, as {obstacle}")
             else:
                 assert namespace is not None
                 for step in self._run(entry, fresh, namespace):
                     done.add(step.entry.name)
                     yield step
 
-    def _attached_again(self, entry: Entry, namespace: Namespace | None) -> Step:
+    def _attached_again(self, entry: Entry, namespace: Namespace | None) -> Refreshed:
         if not entry.is_bound():
-            return Step(entry, "passed over, as only gpuws.attach can give its holder the new one")
+            return Refreshed(entry, "passed over, as only gpuws.attach can give its holder the new one")
         try:
             outcome = self._attach_again(entry, namespace)
         except Error as error:
-            return Step(entry, f"passed over: {str(error).rstrip('.')}")
-        return Step(outcome.entry, outcome.status)
+            return Refreshed(entry, f"passed over: {str(error).rstrip('.')}")
+        return Refreshed(outcome.entry, outcome.status)
 
     def _in_order(self, entries: list[Entry]) -> list[Entry]:
         """These and all that they were declared from, sources first, and otherwise as they were made."""
@@ -107,14 +108,13 @@ class Refresher:
             return
         if (source := _recipe_of(entry)) is None or (old := entry.origin.signature) is None:
             return
-        with contextlib.closing(Survey(self._backend(), namespace)) as survey:
-            prepare_survey(survey, [entry.object.lineage] if entry.object else [], old.called or ())
-            source.survey(survey, namespace, self._defaults())
-            edited = signature.edited(old, survey.readings)
-            edited += [link.label] if (link := self._objects.broken_link(entry, survey)) else []
+        declaration = source.declaration(namespace, self._defaults())
+        with declaration.survey(self._backend(), lineages_of([entry]), old.called or ()) as survey:
+            edited = signatures.edits(old, survey)
+            edited += [Change(link.label, "data")] if (link := self._objects.broken_link(entry, survey)) else []
         with self._store.transaction():
             if edited and entry.is_current:
-                out_of_date.mark(self._store, entry, OutOfDate(reuse.changes(edited)))
+                out_of_date.mark(self._store, entry, OutOfDate(signatures.describe(edited)))
 
     def _obstacle(self, entry: Entry, fresh: bool, namespace: Namespace | None) -> str | None:
         if namespace is None or (source := _recipe_of(entry)) is None:
@@ -135,14 +135,14 @@ class Refresher:
 
     def _loss(self, name: str, entry: Entry | None, namespace: Namespace) -> str | None:
         """What running the declaration would destroy."""
-        if name != recipe.DISCARDED and name in namespace and not (entry and entry.is_value(namespace[name])):
+        if name != DISCARDED and name in namespace and not (entry and entry.is_value(namespace[name])):
             return f"the variable {name} now holds something else"
         is_guarded = entry is not None and (entry.kept or (entry.is_waiting and entry.rescued))
         if entry is not None and is_guarded and self._contents.is_modified(entry):
             return f"{name} is {'kept' if entry.kept else 'rescued'} and has been modified"
         return None
 
-    def _run(self, entry: Entry, fresh: bool, namespace: Namespace) -> list[Step]:
+    def _run(self, entry: Entry, fresh: bool, namespace: Namespace) -> list[Refreshed]:
         source, old = _recipe_of(entry), entry.origin.signature
         assert source is not None and old is not None
         for other in self._sources(entry):
@@ -157,7 +157,7 @@ class Refresher:
             as_object=bool(entry.object and entry.object.lineage.was_asked_for),
             on_cluster=entry.spread is not None,
         )
-        return [Step(outcome.entry, outcome.status) for outcome in self._declarer.declare(declaration)]
+        return [Refreshed(outcome.entry, outcome.status) for outcome in self._declarer.declare(declaration)]
 
 
 def _recipe_of(entry: Entry) -> Recipe | None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
+from .._entries import out_of_date
 from .._entries.entry import Entry, Member, Origin, OutOfDate
 from .._entries.intake import Housed, Intake
 from .._entries.recorder import Recorder, footprint_of, left_out_notice, recording_of
@@ -14,7 +15,6 @@ from .._memory.selection import LazyBackend
 from .._process import gc_disabled
 from .._values import conversion
 from .._values.adapters import modules
-from . import out_of_date
 from .declaration import Declaration
 from .placement import Placement
 

@@ -9,7 +9,7 @@ from .._errors import Error
 from .._memory.selection import LazyBackend
 from .._units import as_word, format_list
 from .declaration import Declaration
-from .reuse import Verdict
+from .verdicts import Verdict
 
 _IDLE_WAIT_SECONDS = 30.0
 
@@ -64,7 +64,7 @@ class Work:
 
     def line_to_free(self, entries: list[Entry], declaration: Declaration) -> str:
         """It names what was declared from them, and the inputs that they were built into, so that it is typed once."""
-        names = {entry.name for entry in entries}
+        names = {entry.name for entry in entries if entry.object and entry.object.lineage.links}
         inputs = [e for e in self._store.objects.all() if e.object and not names.isdisjoint(e.object.lineage.changers)]
         first = list(dict.fromkeys([*inputs, *entries]))
         return line_for("free", [*first, *self._declared_from(first)], declaration)

@@ -14,7 +14,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import xxhash
 
-from .._declarations.inputs.signature import Signature
 from .._keeper.protocol import Message
 from .._memory.backend import HOST_CARD, Block, Layout
 from .._memory.dtypes import as_dtype, name_of
@@ -22,6 +21,7 @@ from .._memory.heap import Span
 from .._values.conversion import Key
 from .entry import Checkpoint, Entry, LastUse, Member, Origin, OutOfDate, checkpoint_entry
 from .recording import ARRAYS, BufferFacts, Lineage, Recording
+from .signature import Signature
 
 _FORMAT = 3
 _LARGEST_INLINE = 16 << 10  # An attachment costs a descriptor, which thousands of small entries cannot each have.

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from .._declarations.inputs.signature import Signature
 from .._errors import Error
 from .._memory.backend import RAM_CARD, Array, Block, Layout, Owner, bytes_layout
 from .._memory.heap import Span
@@ -18,6 +17,7 @@ from .._process import identity
 from .._values.conversion import Key
 from .cluster import Spread
 from .recording import ARRAYS, BufferFacts, Footprint, Lineage, Recording, Reference
+from .signature import Signature
 
 Namespace: TypeAlias = dict[str, Any]
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .. import _origins as origins
-from .._declarations.inputs.syntax import loaded_globals
 from .._memory import foreign
+from .._origins import loaded_globals
 from .._process import identity
 from .._values.holders.links import instance_dict, is_a
 from .._values.holders.walk import QUICK_BUDGET, Walk

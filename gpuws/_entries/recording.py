@@ -5,13 +5,13 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from .._declarations.inputs.signature import Signature
 from .._memory.heap import Span
 from .._memory.ranges import Ranges
 from .._process import identity
 from .._values.members import Role
 from .._values.object_ids import Containers, times_held
 from .cluster import Spread
+from .signature import Signature
 
 CopyKey: TypeAlias = tuple[int, int, int]  # The address, size and checksum of a buffer when it was copied.
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import IPython
 from IPython.core.interactiveshell import InteractiveShell
 
-from .._declarations.inputs.syntax import loaded_globals
 from .._entries.frontend import TRACEBACK, copy_without
 from .._errors import is_own_frame
 from .._memory import foreign
 from .._memory.backend import Array
+from .._origins import loaded_globals
 from .._process import identity
 from .._values.code import Scope
 from .._values.holders.links import instance_dict, is_a, is_one_of

@@ -115,7 +115,7 @@ class Notebook(Frontend):
             self._tell_of_earlier_work()
         self._named = all_names(source)
         self._runtime.watch_cupy()
-        generators.note_seeds(source)
+        generators.note_seeds(source, self._shell.user_ns)
         self._runtime.follow_owners()
         if self._store.blocks and self._named:
             self._runtime.parking.about_to_use(used_names(source), self._shell.user_ns)

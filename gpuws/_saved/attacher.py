@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._declarations import out_of_date
 from .._declarations.results import Outcome
-from .._entries import foreign_entries
+from .._entries import foreign_entries, out_of_date
 from .._entries.entry import Entry, Member, Namespace, Origin, OutOfDate, refuse_on_cluster, spans_of
 from .._entries.held_object import Lineage
 from .._entries.settings import WorkspaceSettings

@@ -13,9 +13,9 @@ from .._data import safetensors_file
 from .._data.mover import Mover, Pair
 from .._data.ring import Bytes, Piece
 from .._data.stored import DataFile, StoredArray
-from .._declarations.inputs.signature import Signature, carried_over
 from .._entries import descriptions
 from .._entries.entry import Checkpoint, Entry, spans_of
+from .._entries.signature import Signature, carried_over
 from .._errors import Error
 from .._keeper.protocol import Message
 from .._memory import dtypes
@@ -76,9 +76,9 @@ def _are_distinct(values: Sequence[object]) -> bool:
 
 def _check_signature(signature: Signature) -> None:
     stamps = (text for table in (signature.files, signature.watched or {}) for item in table.items() for text in item)
-    _require(_are_texts(signature.text, signature.process, *stamps), "a declaration")
+    _require(_are_texts(signature.text, *stamps), "a declaration")
     for fingerprint in signature.inputs.values():
-        _require(_are_texts(*fingerprint[:5], fingerprint.state or "", fingerprint.identities), "an input")
+        _require(_are_texts(*fingerprint[:4], *fingerprint[6:]), "an input")
 
 
 def _check_entry(entry: Entry) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import NoReturn
 
 from .._data.transfers import Transfers
-from .._declarations.inputs import file_stamps
+from .._entries import file_stamps
 from .._entries.dump_plan import FOLDER_VARIABLE, OWNER_VARIABLE
 from .._entries.entry import Entry
 from .._entries.settings import WorkspaceSettings
@@ -46,7 +46,7 @@ def _may_come_out_differently(entry: Entry) -> bool:
             return True
         for key, read in each.inputs.items():
             # An ordinary array or object may have been drawn, or changed in place since, and it has not been kept.
-            is_changeable = read.contents or read.state != "" or read.objects or read.is_partial
+            is_changeable = read.contents or read.is_partial or read.is_foreign
             if is_changeable and key.partition(".")[0] not in entries_read:
                 return True
         if file_stamps.changed(each.files | (each.watched or {})):

@@ -1,6 +1,5 @@
 """The workspace: the Python API, on which the magics are a thin layer."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +9,7 @@ from traitlets import observe, validate
 
 from .._data.loading import path_text
 from .._declarations.declaration import Declaration, paths_to_watch
-from .._declarations.inputs.declared_inputs import Survey
+from .._declarations.inputs.survey import Survey
 from .._entries import torn
 from .._entries.entry import refuse_on_cluster, require_own
 from .._entries.settings import BadSetting, WorkspaceSettings
@@ -95,7 +94,7 @@ class GPUWorkspace(WorkspaceSettings):
 
         def survey_key(survey: Survey) -> None:
             survey.add_value("key", key)
-            if survey.readings["key"].fingerprint(False).objects:
+            if survey.readings["key"].fingerprint(False).is_partial:
                 raise Error(
                     f"The key of {name} holds an object that cannot be compared. Use plain data, such as its settings."
                 )
@@ -109,7 +108,7 @@ class GPUWorkspace(WorkspaceSettings):
             watch=paths_to_watch(watch), as_object=bool(as_object), on_cluster=bool(cluster), once=bool(once)
         )
         if key is not None:
-            with contextlib.closing(Survey(self._runtime.backend(), None)) as survey:
+            with Survey(self._runtime.backend(), None) as survey:
                 survey_key(survey)  # Refuse before `make` runs.
         (outcome,) = self._runtime.declarer.declare(declaration)
         for warning in outcome.warnings:

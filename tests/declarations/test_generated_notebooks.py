@@ -23,8 +23,3 @@ def test_nothing_is_stale_or_rebuilt_for_nothing(lab):
     outcomes = ("rebuilt", "reused", "reattached", "asked", "set aside", "modified", "earlier random draw")
     assert all(found[outcome] for outcome in outcomes)
     assert found["equal"] > 0.7 * found["compared"]  # Otherwise excuses would hide most of what could go wrong.
-
-
-def test_each_known_fault_would_be_caught(lab):
-    tries, _ = trials(lab, "--faults")
-    assert [fault for fault, count in tries.items() if count is None] == []

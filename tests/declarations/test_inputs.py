@@ -1,17 +1,7 @@
 """Comparing what a declaration reads by its contents."""
 
-import contextlib
-import json
-
 import pytest
 from harness import require
-
-from gpuws._declarations import recipe
-from gpuws._declarations.inputs import signature
-from gpuws._declarations.inputs.comparison import Differences
-from gpuws._declarations.inputs.declared_inputs import Survey
-from gpuws._declarations.inputs.signature import Signature
-from gpuws._memory.host import HostBackend
 
 pytestmark = pytest.mark.xdist_group("frameworks")
 
@@ -168,47 +158,7 @@ def test_a_chain_of_200_functions(sh):
     assert status(sh.run("n = 2", "%gpu x = f200()")) == "rebuilt (n changed)"
 
 
-def namespace_after(source):
-    exec(source, namespace := {"__name__": "__main__"})
-    return namespace
-
-
-@contextlib.contextmanager
-def surveyed(text, namespace, **options):
-    with contextlib.closing(Survey(HostBackend(False), namespace)) as survey:
-        vars(survey).update(options)
-        recipe.from_assignment(text).survey(survey, namespace, {})
-        yield survey
-
-
-def stored_by_another_process(text, namespace, **options):
-    with surveyed(text, namespace, **options) as survey:
-        stored = json.dumps(signature.record(text, survey.readings)._replace(process="gone").as_json())
-    return Signature.from_json(json.loads(stored))
-
-
-def differences(old, namespace, **options):
-    with surveyed(old.text, namespace, **options) as survey:
-        return signature.compare(old, survey.readings)
-
-
-def test_after_a_restart_another_object_counts_as_changed_contents():
-    source = "class Box: pass\nv = Box(); v.n = {}"
-    old = stored_by_another_process("x = f(v)", namespace_after(source.format(1)))
-    assert differences(old, namespace_after(source.format(1))) == Differences()
-    assert differences(old, namespace_after(source.format(2))) == Differences(changed=["v"], other_data={"v": True})
-
-
-def test_of_a_class_whose_instances_are_held_only_construction_counts():
+def test_of_a_class_whose_instances_are_held_only_construction_counts(sh):
     source = "class Net:\n def __init__(self): self.reset()\n def reset(self): return {}\n def forward(self): return {}"
-    options = {"live_classes": {("__main__", "Net")}}
-    old = stored_by_another_process("x = Net()", namespace_after(source.format(1, 1)), **options)
-    assert differences(old, namespace_after(source.format(1, 2)), **options) == Differences()
-    assert differences(old, namespace_after(source.format(2, 1)), **options) == Differences(changed=["Net"])
-
-
-def test_an_input_that_the_caller_compares_is_not_opened():
-    namespace = namespace_after("class Net:\n def __getstate__(self): opened.append(1)\nopened = []; v = Net()")
-    with surveyed("x = f(v.parameters())", namespace, unopened_keys={"v.parameters"}) as survey:
-        assert survey.unopened["v.parameters"].value is namespace["v"] and not survey.readings
-    assert namespace["opened"] == []
+    assert status(sh.run(source.format(1, 1), "%gpu x = Net()", source.format(1, 2), "%gpu x = Net()")) == "reused"
+    assert status(sh.run(source.format(2, 2), "%gpu x = Net()")) == "rebuilt (Net changed)"

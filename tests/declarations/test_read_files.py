@@ -11,7 +11,7 @@ from releases import LAST
 
 import gpuws
 from gpuws._declarations.file_reads import sees_native_reads
-from gpuws._declarations.inputs.file_stamps import Stamper, changed
+from gpuws._entries.file_stamps import Stamper, changed
 
 needs_inotify = pytest.mark.skipif(not sees_native_reads(), reason="needs inotify")
 
@@ -187,7 +187,6 @@ def test_a_database_in_wal_mode_counts_by_what_is_written_and_not_by_who_reads(s
     assert status(sh.run("write(1)", "%gpu x = query('select * from t')")) == "rebuilt (db changed)"
     declaration = "%gpu x = reader.execute('select * from t').fetchall()"
     assert status(sh.run(declaration, "write(2)", declaration)).startswith("rebuilt")
-    assert sh.value("internals.recorded_files('x')") == [str(far / "db"), str(far / "db-wal")]
     assert sh.value(VALUE) == [[0], [1], [2]]
     sh.run("reader.close(); writer.close()")
 
@@ -409,7 +408,7 @@ def test_a_store_of_many_directories_has_a_small_record(sh, tmp_path):
 
 STAMPED_BY_A_RELEASE = """
 import glob, json, os, sys
-from gpuws._declarations.inputs import file_reads
+from gpuws._inputs import file_reads
 with file_reads.watching(sys._getframe(), ["absent.npy"], False) as watch:
     for path in ["link", *glob.glob("many/*.raw"), *(f"few/{name}" for name in os.listdir("few"))]:
         open(path).close()

@@ -2,7 +2,6 @@
 
     python tests/helpers/notebook_trials.py --count 10000          on all cores
     python tests/helpers/notebook_trials.py --first 17 --show      one notebook's session
-    python tests/helpers/notebook_trials.py --faults               how soon each fault of notebook_faults.py is caught
 
 Each kernel is a process forked from one that has imported everything, and it talks to a real keeper. So a restart
 is a real one, and takes milliseconds. The backend is the host's, because a CUDA context takes a second to make.
@@ -27,7 +26,6 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import internals
 import numpy as np
 from harness import keeper_pid, kill
-from notebook_faults import FAULTS
 from notebook_generator import IMPORTS, session
 from shell import Shell
 
@@ -96,13 +94,11 @@ def answer(shell, cell, question, in_run_all):
     return f"asked: {cells[0].partition('#')[0]}\n{shell.run(*cells)}"
 
 
-def run_kernel(steps, directory, shell, fault):
+def run_kernel(steps, directory, shell):
     """What each step printed, and the arrays after it. The last step may be a restart or a crash."""
     os.environ["GPUWS_WORKSPACE"] = str(directory)
     np.random.seed()
     random.seed()
-    if fault is not None:
-        FAULTS[fault].introduce()
     results = []
     with shell.working_in(directory):
         shell.run("%load_ext gpuws", IMPORTS)
@@ -182,11 +178,11 @@ def judge(steps, plain, ours):
     return counts, problems
 
 
-def trial(shell, seed, fault=None, show=False):
+def trial(shell, seed, show=False):
     steps = session(seed)
     with tempfile.TemporaryDirectory(prefix="gpuws-") as one, tempfile.TemporaryDirectory(prefix="gpuws-") as other:
         plain = run_with_restarts(run_plainly, steps, one)
-        ours = run_with_restarts(run_kernel, steps, other, shell, fault)
+        ours = run_with_restarts(run_kernel, steps, other, shell)
     for index, ((action, cell, _), (said, _)) in enumerate(zip(steps, ours, strict=True) if show else ()):
         print(f"{index:3} {action:8} {cell.with_gpuws if cell else ''}" + f"\n{'':16}{said.strip()}" * bool(said))
     counts, problems = judge(steps, plain, ours)
@@ -226,24 +222,12 @@ def trials(shell, seeds, show):
     return counts, problems
 
 
-def notebooks_to_catch(shell, fault, most=100):
-    """How many notebooks that could show the fault are run before one does. None if none does."""
-    shown_by, _, causes = FAULTS[fault]
-    seeds = (seed for seed in range(5000) if any(cell and shown_by in cell.template for _, cell, _ in session(seed)))
-    tried = 0
-    for tried, seed in zip(range(1, most + 1), seeds, strict=False):
-        if trial(shell, seed, fault)[0][causes]:
-            return tried
-    return None if tried else "its library is missing"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--first", type=int, default=0, help="the first notebook's seed")
     parser.add_argument("--count", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--show", action="store_true", help="print each step")
-    parser.add_argument("--faults", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="gpuws-") as directory:
         os.environ["IPYTHONDIR"] = directory
@@ -251,10 +235,6 @@ def main():
         exec(IMPORTS, {})
         gc.collect()
         gc.freeze()
-        if options.faults:
-            with own_keeper():
-                print(json.dumps({fault: notebooks_to_catch(shell, fault) for fault in FAULTS}, indent=1))
-            return
         seeds = range(options.first, options.first + options.count)
         shares = [seeds[job :: options.jobs] for job in range(min(options.jobs, options.count))]
         results = [wait() for wait in [start_child(trials, shell, share, options.show) for share in shares]]

@@ -92,7 +92,7 @@ def test_recorded_arrays_come_back_whole(lab, wire, tmp_path):
     assert k.value("(x.tolist(), x.flags.f_contiguous)") == ([[0, 4], [2, 6]], True)
     assert k.value("(w['a'].tolist(), w[1].dtype.name, counter.tolist())") == ([1.5], "int8", [7])
     statuses = [status.split("  ")[-1] for status in k.run(RECORDING["cell"]).splitlines()]
-    assert ["cannot be compared" in status for status in statuses] == [True, True, False] and statuses[2] == "reused"
+    assert "cannot be compared" in statuses[0] and statuses[1:] == ["reused"] * 2
 
 
 def leave_arrays_of_a_later_release(wire):

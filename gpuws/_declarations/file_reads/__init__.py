@@ -8,13 +8,12 @@ a sign that the evaluation may use it: its name is in the code, Python looks at 
 library prepares its path for native code.
 """
 
-from .handles import files_behind
 from .native_reads import sees_native_reads
 from .record import stamps_of, watched_stamps
-from .watch import Watch, count_as_read, is_watching, tidy, watching
+from .watch import FileWatch, count_as_read, files_behind, is_watching, tidy, watching
 
 __all__ = [
-    "Watch",
+    "FileWatch",
     "count_as_read",
     "files_behind",
     "is_watching",

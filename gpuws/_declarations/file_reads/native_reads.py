@@ -44,6 +44,10 @@ class Use:
         self.events.add(event)
 
     @property
+    def was_written(self) -> bool:
+        return not self.events.isdisjoint(_WRITING)
+
+    @property
     def was_read(self) -> bool:
         """A writer may read back what it wrote, so a file that was written first needs another reader."""
         return "CLOSE_NOWRITE" in self.events or (bool(self.events) and not self.was_written_first)
@@ -124,6 +128,13 @@ class NativeReads:
             self.files[_within(path, name) if name else path].add(event)
         elif not name and mask == flags.OPEN | flags.ISDIR and path in self._walked:
             self.listed.add(path)  # Only within the trees: a file browser lists the working directory.
+
+    @contextlib.contextmanager
+    def held_still(self) -> Iterator[None]:
+        """It has heard all that has happened, and hears no more meanwhile."""
+        with self._notifier.lock:
+            self._notifier.drain()
+            yield
 
     def watch(self, path: str) -> bool:
         """Watch a file, or the files directly in a directory. False if that is not possible."""

@@ -6,7 +6,8 @@ import re
 import sys
 import tempfile
 
-from ..inputs.file_stamps import is_hub_reference
+from ..._entries.file_stamps import is_hub_reference
+from ..._origins import installed_elsewhere
 
 _THE_MACHINE = ("/proc/", "/sys/", "/dev/", "/etc/")
 _SYSTEM = ("/lib", "/lib64", "/bin", "/sbin", "/usr/local/cuda", "/var/cache", "/var/lib/dpkg")
@@ -48,7 +49,7 @@ class NotData:
 
     def __init__(self) -> None:
         self._home = os.environ.get("HOME", "/")
-        self._places = _places(self._home, tuple(map(os.environ.get, _CACHE_VARIABLES)))
+        self._places = _places(self._home, tuple(map(os.environ.get, _CACHE_VARIABLES))) + installed_elsewhere()
         self._named: tuple[str, ...] = ()
 
     def allow(self, path: str) -> None:

@@ -1,13 +1,14 @@
 """Turning what a watch saw into the stamps that an entry records."""
 
 import collections
+import fnmatch
+import glob
 import os
 import time
 from collections.abc import Iterable, Iterator
 
-from ..._errors import Error
-from ..inputs import file_stamps
-from ..inputs.file_stamps import (
+from ..._entries import file_stamps
+from ..._entries.file_stamps import (
     ABSENT,
     FILES,
     LISTING,
@@ -19,9 +20,10 @@ from ..inputs.file_stamps import (
     key_for,
     suffix_of,
 )
+from ..._errors import Error
 from . import native_reads
 from .native_reads import Use
-from .watch import Watch, paths_among
+from .watch import FileWatch, paths_among
 
 _MOST_KEYS = 1000  # A record of each file in a large data set would be too much for the keeper.
 _MANY_IN_A_DIRECTORY = 100
@@ -35,13 +37,20 @@ _CLOCK_TICK_SECONDS = 0.01
 Directories = dict[str, set[str]]  # For each key, the suffixes of the names that count. No suffixes means all.
 
 
-def stamps_of(watch: Watch, texts: Iterable[str]) -> dict[str, str]:
-    """Call after the evaluation. `texts` are those in the code and its inputs."""
+def stamps_of(watch: FileWatch, texts: Iterable[str], without_written: bool) -> dict[str, str]:
+    """Of what has been read so far. `texts` are those in the code and its inputs."""
+    with watch.so_far() as seen:
+        return _stamps(seen, texts, without_written)
+
+
+def _stamps(watch: FileWatch, texts: Iterable[str], without_written: bool) -> dict[str, str]:
     stamper = Stamper()
     uses = {watch.absolute(path): use for path, use in watch.native.files.items()} if watch.native else {}
     read_natively = _read_natively(watch, uses)
     files = _files(watch, stamper, uses, [*watch.used, *_named_files(watch, uses, texts), *read_natively])
     directories = _directories(watch, files, read_natively)
+    if without_written:
+        _leave_out_written(watch, uses, files, directories)
     unsteady = [path for path, stamp in files.items() if stamp == UNSTEADY][:_MOST_UNSTEADY]
     _gather_into_directories(files, directories)
     stamps = files | dict.fromkeys(unsteady, UNSTEADY)
@@ -70,7 +79,7 @@ def _outlast_the_tick(stamper: Stamper) -> None:
         time.sleep(_CLOCK_TICK_SECONDS - age)
 
 
-def _read_natively(watch: Watch, uses: dict[str, Use]) -> list[str]:
+def _read_natively(watch: FileWatch, uses: dict[str, Use]) -> list[str]:
     """What inotify saw read, but for Python's own reads."""
     if watch.native is None or not uses:
         return []
@@ -83,7 +92,7 @@ def _read_natively(watch: Watch, uses: dict[str, Use]) -> list[str]:
     ]
 
 
-def _named_files(watch: Watch, uses: dict[str, Use], texts: Iterable[str]) -> list[str]:
+def _named_files(watch: FileWatch, uses: dict[str, Use], texts: Iterable[str]) -> list[str]:
     """A file that is named counts unless it was surely not read. A config also names the files that training writes."""
     watched = set(map(watch.absolute, watch.native.watched)) if watch.native else set()
     counted: list[str] = []
@@ -98,7 +107,7 @@ def _named_files(watch: Watch, uses: dict[str, Use], texts: Iterable[str]) -> li
     return counted + [path for path in untouched if os.path.realpath(path) in held]
 
 
-def _files(watch: Watch, stamper: Stamper, uses: dict[str, Use], maybe_read: list[str]) -> dict[str, str]:
+def _files(watch: FileWatch, stamper: Stamper, uses: dict[str, Use], maybe_read: list[str]) -> dict[str, str]:
     """What the evaluation wrote counts only if it went on to read it, and then as it is now."""
     written = {*map(watch.absolute, watch.written), *(path for path, use in uses.items() if use.was_written_first)}
     stamps = {
@@ -118,6 +127,23 @@ def _files(watch: Watch, stamper: Stamper, uses: dict[str, Use], maybe_read: lis
         elif before is None and watch.absolute(path) not in written and not os.path.lexists(path):
             stamps[path] = ABSENT  # As a chunk of a Zarr array is, until it is first written.
     return stamps
+
+
+def _leave_out_written(watch: FileWatch, uses: dict[str, Use], files: dict[str, str], directories: Directories) -> None:
+    """With the listings that such a file is in, as a Trainer lists its checkpoints."""
+    written = set(map(watch.absolute, watch.written | watch.updated))
+    only_read = set(map(watch.absolute, watch.opened)) - written  # A write to one of these was another program's.
+    written |= {path for path, use in uses.items() if use.was_written and path not in only_read}
+    written |= {path.removesuffix(SQLITE_LOG) for path in written}
+    for path in [path for path in files if watch.absolute(path.removesuffix(SQLITE_LOG)) in written]:
+        del files[path]
+    steps = {step for path in written for _, step in _ancestors(path)}
+    for key, suffixes in list(directories.items()):
+        place, kind = file_stamps.split(key)
+        pattern = watch.absolute(place) if kind == PATTERN else f"{glob.escape(watch.absolute(place))}/*"
+        types = suffixes - {file_stamps.BY_PATHLIB}
+        if any(not types or suffix_of(step) in types for step in fnmatch.filter(steps, pattern)):
+            del directories[key]
 
 
 def _parent(path: str) -> str:
@@ -143,7 +169,7 @@ def _suffixes_followed(paths: Iterable[str]) -> Directories:
     return dict(followed)
 
 
-def _directories(watch: Watch, files: dict[str, str], read_natively: list[str]) -> Directories:
+def _directories(watch: FileWatch, files: dict[str, str], read_natively: list[str]) -> Directories:
     found: Directories = {key_for(root, TREE): set() for root in watch.trees}
     if (native := watch.native) is not None:
         # Another process may have listed a directory, so that counts only if native code went on to read there.
@@ -163,7 +189,7 @@ def _directories(watch: Watch, files: dict[str, str], read_natively: list[str]) 
     return found
 
 
-def _types_read(watch: Watch, files: dict[str, str], read_natively: list[str]) -> set[str]:
+def _types_read(watch: FileWatch, files: dict[str, str], read_natively: list[str]) -> set[str]:
     """The suffixes of the files that were read, and of the names in the working directory that led to them."""
     read = [path for path in (*watch.opened, *watch.used, *read_natively) if files.get(path, ABSENT) != ABSENT]
     return _suffixes_followed(map(watch.absolute, read)).get(watch.absolute("."), set()).union(map(suffix_of, read))

@@ -1,6 +1,7 @@
 """Following one evaluation: the paths that Python code opens, lists or looks up, and those it hands to native code."""
 
 import contextlib
+import copy
 import functools
 import glob
 import os
@@ -11,13 +12,12 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from ..._origins import is_library_file
-from ..._process import identity, in_forked_child, lasting_state, once
+from ..._entries import file_stamps
+from ..._entries.file_stamps import NOTEBOOK, SQLITE_LOG, Stamper
+from ..._origins import is_library_file, library_class
+from ..._process import in_forked_child, lasting_state, once
 from ..._values.call_hooks import listening
-from ..inputs import file_stamps
-from ..inputs.file_stamps import NOTEBOOK, SQLITE_LOG, Stamper
 from . import native_reads
-from .handles import files_behind
 from .native_reads import NativeReads
 from .not_data import NotData
 
@@ -48,6 +48,7 @@ _MACHINERY = (
     "_frozen_importlib",
     "importlib.metadata.",
     "importlib_metadata.",
+    "gpuws._origins.",
     "zipimport.",
     "pkgutil.",
     "linecache.",
@@ -79,14 +80,15 @@ _GLOBBING = ("glob.", "pathlib.glob", "pathlib.rglob")  # The pattern stands for
 _busy_threads: set[int] = set()  # Stamping and watching raise events of their own.
 
 
-class Watch:
+class FileWatch:
     """A relative path stays relative, because after %cd the same line means another file."""
 
-    def __init__(self, outermost: FrameType) -> None:
+    def __init__(self) -> None:
         self.opened: dict[str, str | None] = {}  # By Python, each with its earlier stamp, unless it is new.
         self.used: set[str] = set()  # Files that were asked for their size, or that native code may have read.
         self.looked_for: dict[str, str] = {}  # Each with whether it was there.
         self.written: set[str] = set()
+        self.updated: set[str] = set()  # Opened for both reading and writing.
         self.listed: set[str] = set()
         self.patterns: dict[str, bool] = {}  # Each with whether pathlib matched it.
         self.trees: set[str] = set()  # Directories of which anything may have been read unseen.
@@ -94,7 +96,6 @@ class Watch:
         self.native: NativeReads | None = None
         self._not_data = NotData()
         self._stamper = Stamper()
-        self._outermost = identity(outermost)  # Holding the frame would tie its arrays up in a cycle.
         self._directory = _working_directory() or "/"
         self._tried: set[str] = set()  # The directories that it has watched or decided not to.
         self._datasets: set[int] = set()
@@ -156,6 +157,18 @@ class Watch:
         finally:
             _busy_threads.discard(thread)
 
+    @contextlib.contextmanager
+    def so_far(self) -> Iterator["FileWatch"]:
+        """A copy that other threads do not add to. What is done to files meanwhile on this thread is not seen."""
+        try:
+            _busy_threads.add(threading.get_ident())
+            seen = copy.copy(self)
+            vars(seen).update((name, copy.copy(part)) for name, part in vars(self).items() if type(part) in (set, dict))
+            with self.native.held_still() if self.native else contextlib.nullcontext():
+                yield seen
+        finally:
+            _busy_threads.discard(threading.get_ident())
+
     def _notice_path(self, event: str, path: str, args: tuple[Any, ...], caller: FrameType | None) -> None:
         if event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & _WRITING):
             self.written.add(path)
@@ -163,6 +176,7 @@ class Watch:
             if event == "open":
                 self.opened_by_machinery.add(path)
         elif event == "open":
+            self.updated.update([path] if args[2] & os.O_RDWR else [])
             if path not in self.opened:
                 self.opened[path] = None if path in self.written else self._stamper.file(path)
                 self._watch_directory(os.path.dirname(path))
@@ -185,7 +199,7 @@ class Watch:
 
     def _is_called_by(self, names: tuple[str, ...], frame: FrameType | None) -> bool:
         """Whether one of these lies between the event and the nearest code of the user's."""
-        while frame is not None and identity(frame) != self._outermost:
+        while frame is not None:
             module = str(frame.f_globals.get("__name__")).replace("pathlib._local", "pathlib")
             if f"{module}.{frame.f_code.co_name}".startswith(names):
                 return True
@@ -213,7 +227,7 @@ class Watch:
             self.looked_for[path] = found
             self._watch_directory(path if found == file_stamps.A_DIRECTORY else os.path.dirname(path))
         askers = [frame.f_code.co_name for frame in (caller, caller and caller.f_back) if frame is not None]
-        if _ASKS_ONLY_IF_THERE.isdisjoint(askers):
+        if self.native is None or _ASKS_ONLY_IF_THERE.isdisjoint(askers):  # Without inotify, it may be read unseen.
             self.used.add(path)
 
     def _notice_handing_over(self, path: str) -> None:
@@ -242,6 +256,19 @@ class Watch:
                 self.trees.add(path)
             elif os.path.isfile(path) and not self.is_ignored(path) and not path.endswith((".py", NOTEBOOK)):
                 self.used.add(path)
+
+
+def files_behind(objects: Iterable[Any]) -> set[str]:
+    """Those of h5py's objects, which may answer from a buffer, and may have their data in other files."""
+    paths = set()
+    for value in filter(None, objects):  # One that has been closed is false.
+        paths.add(own := value.file.filename)  # Past an external link, this is the other file.
+        if isinstance(value, library_class("h5py", "Dataset")):
+            names = [name for name, *_ in value.external or ()]
+            names += [source.file_name for source in value.virtual_sources()] if value.is_virtual else []
+            for name in set(names) - {"."}:  # HDF5 tries both places.
+                paths.update((name, os.path.join(os.path.dirname(own), name)))
+    return paths
 
 
 def _subject(event: str, args: tuple[Any, ...]) -> object:
@@ -274,9 +301,9 @@ def _working_directory() -> str | None:
         return None
 
 
-def _install_hook() -> list[Watch]:
+def _install_hook() -> list[FileWatch]:
     """An audit hook cannot be removed, so there is one for the life of the process, from its first evaluation."""
-    watches: list[Watch] = []
+    watches: list[FileWatch] = []
     events = _AUDIT_EVENTS
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
@@ -310,10 +337,10 @@ def _calls_to_wrap() -> Iterator[tuple[Any, str, str]]:
 
 
 @contextlib.contextmanager
-def watching(outermost: FrameType, texts: Iterable[str], has_handles: bool) -> Iterator[Watch]:
+def watching(texts: Iterable[str], has_handles: bool) -> Iterator[FileWatch]:
     """Surround an evaluation. `has_handles` says that one of its inputs may be a file that is already open."""
     watches = once(_WATCHES, _install_hook)
-    watch = Watch(outermost)
+    watch = FileWatch()
     with contextlib.ExitStack() as stack:
         watch.native = stack.enter_context(native_reads.following(watch.is_ignored))
         watch.prepare(texts, has_handles)

@@ -7,7 +7,7 @@ import inspect
 import operator
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,9 @@ import numpy as np
 
 from ... import _origins as origins
 from ..._memory import foreign
-from .syntax import MEMBER_ATTRIBUTES, Extent, Read, Reads, called_name, split_path, unparse
+from ..._values.adapters import modules
+from ..._values.reducer import SCALARS
+from .syntax import MEMBER_ATTRIBUTES, Extent, Read, Steps, called_name, split_path, unparse
 
 _ABSENT = object()
 _LAYOUT_ATTRIBUTES = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "device"}
@@ -30,10 +32,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Mod: operator.mod,
     ast.USub: operator.neg,
 }
+_ITERATING = ("__iter__", "__getitem__", "items", "keys", "values")
+_LISTING_PARAMETERS = ("parameters", "named_parameters", "named_modules")
+_MEMBER_DETAILS = ("dtype", "device", "requires_grad")
 _CALLS: dict[str | None, Callable[..., Any]] = {"Path": pathlib.Path, "str": str, "int": int, "slice": slice}
 
 
-class Undefined(Exception):
+class _Undefined(Exception):
     """The read needs a name that has no value now."""
 
 
@@ -41,18 +46,40 @@ class _Unknowable(Exception):
     """Only running the user's code would tell."""
 
 
-class Found(NamedTuple):
+class Input(NamedTuple):
+    """The value that a read leads to."""
+
     label: str  # As much of the read as could be followed.
     value: Any
-    rest: tuple[str | ast.expr, ...] = ()  # The steps that could not be.
-    module: ModuleType | None = None  # The module that it was last taken from.
+    extent: Extent = "all"
+    is_from_library: bool = False  # It is an attribute of a library's module.
 
-    @property
-    def is_from_library(self) -> bool:
-        return self.module is not None and origins.is_library_module(self.module.__name__)
+    def part_read(self) -> object:
+        """Plain data that stands for what is read, or the whole value unless its type makes that certain."""
+        value, extent, kind = self.value, self.extent, type(self.value)
+        if extent == "length" and kind in (list, tuple, dict, set, str):
+            return ["length", len(value)]
+        if extent in ("length", "layout") and foreign.family_of(kind):
+            return ["length", *value.shape[:1]] if extent == "length" else ["layout", str(value.dtype), *value.shape]
+        if extent == "keys" and issubclass(kind, dict) and not _overrides(kind, _ITERATING):
+            return ["keys", *value]
+        if extent == "members" and issubclass(kind, dict | list | tuple) and not _overrides(kind, _ITERATING):
+            members = list(value.items() if issubclass(kind, dict) else enumerate(value))
+        elif extent == "parameters" and modules.is_module(value) and not _overrides(kind, _LISTING_PARAMETERS):
+            members = list(value.named_parameters())
+        else:
+            return value
+        if not all(type(key) in SCALARS and foreign.family_of(type(array)) for key, array in members):
+            return value
+        return [[key, *a.shape, *(str(getattr(a, name, None)) for name in _MEMBER_DETAILS)] for key, a in members]
 
 
-def items_of(value: object) -> Mapping[Any, Any] | None:
+def _overrides(kind: type, methods: tuple[str, ...]) -> bool:
+    own = (base for base in kind.__mro__ if not origins.is_library_module(base.__module__))
+    return any(method in vars(base) for base in own for method in methods)
+
+
+def _items_of(value: object) -> Mapping[Any, Any] | None:
     """The entries of a mapping that has nothing more to it than its entries."""
     if isinstance(value, dict | MappingProxyType) or value is os.environ:
         return value
@@ -65,25 +92,52 @@ class Lookup:
         self._rebound = rebound
         self._xp = xp
 
-    def follow(self, read: Read) -> Found:
-        value = self._scope.get(read.root, _ABSENT)
-        if value is _ABSENT:
-            raise Undefined
-        label, module = read.root, None
-        for position, step in enumerate(read.steps):
+    def follow(self, read: Read) -> Input | None:
+        """None if it needs a name that has no value now."""
+        try:
+            found, rest = self._follow(read.root, read.steps)
+        except _Undefined:
+            return None
+        extent = read.extent if all(map(self._is_the_librarys, read.callees)) else "all"
+        match rest:
+            case ():
+                return found._replace(extent=extent)
+            case (ast.expr(),) if extent in ("layout", "length"):  # As in zeros_like(w[key]), whichever key it is.
+                return found._replace(extent="members")
+            case (ast.expr(), str(attribute), *_) if attribute in MEMBER_ATTRIBUTES:
+                return found._replace(extent="members")
+        return found
+
+    def _follow(self, root: str, steps: Steps) -> tuple[Input, Steps]:
+        """Also gives the steps that could not be taken."""
+        if (value := self._scope.get(root, _ABSENT)) is _ABSENT:
+            raise _Undefined
+        found = Input(root, value)
+        for position, step in enumerate(steps):
             try:
-                inner = self._attribute(value, step) if isinstance(step, str) else self._item(value, step)
+                inner = self._attribute(found.value, step) if isinstance(step, str) else self._item(found.value, step)
             except _Unknowable:
-                return Found(label, value, read.steps[position:], module)
-            label += f".{step}" if isinstance(step, str) else unparse(ast.Subscript(ast.Name(""), step))
-            module = value if isinstance(value, ModuleType) else None
-            value = inner
-        return Found(label, value, (), module)
+                return found, steps[position:]
+            label = found.label + (f".{step}" if isinstance(step, str) else unparse(ast.Subscript(ast.Name(""), step)))
+            is_from_library = isinstance(found.value, ModuleType) and origins.is_library_module(found.value.__name__)
+            found = Input(label, inner, "all", is_from_library)
+        return found, ()
+
+    def _is_the_librarys(self, callee: str) -> bool:
+        """Whether `len`, `xp.zeros_like` and the like are what they seem, and not a function of the user's."""
+        root, dot, _ = callee.partition(".")
+        if root in self._rebound:
+            return False
+        if (value := self._scope.get(root, _ABSENT)) is _ABSENT:
+            return True  # A builtin, or a module that has not been imported since the restart.
+        if isinstance(value, ModuleType):
+            return origins.is_library_module(value.__name__)
+        return not dot and origins.is_library_module(getattr(value, "__module__", None))
 
     def _attribute(self, value: Any, name: str) -> Any:
         if isinstance(value, ModuleType):
-            if name not in vars(value):
-                raise Undefined  # Perhaps a submodule that is loaded on first use.
+            if name not in vars(value):  # Perhaps it is loaded on first use.
+                raise _Undefined if origins.is_library_module(value.__name__) else _Unknowable
             return vars(value)[name]
         if foreign.family_of(type(value)):
             if name not in _LAYOUT_ATTRIBUTES or callable(found := getattr(value, name, None)):
@@ -112,7 +166,7 @@ class Lookup:
                 return array[parts if ... in parts else (*parts, ...)]
             if type(value) in (list, str, range) or isinstance(value, tuple):
                 return value[index]
-            entries = items_of(value)
+            entries = _items_of(value)
             if entries is not None and index in entries:
                 return dict.__getitem__(entries, index) if isinstance(entries, dict) else entries[index]
             if type(value) is dict or value is os.environ:
@@ -131,7 +185,7 @@ class Lookup:
     def text(self, node: ast.expr) -> str | None:
         try:
             value = self.evaluate(node)
-        except (Undefined, _Unknowable):
+        except (_Undefined, _Unknowable):
             return None
         return os.fspath(value) if isinstance(value, str | pathlib.PurePath) else None
 
@@ -170,45 +224,10 @@ class Lookup:
         root, steps = split_path(node)
         if not isinstance(root, ast.Name) or root.id in self._rebound:
             raise _Unknowable
-        found = self.follow(Read("", root.id, steps, "all"))
-        if found.rest:
+        found, rest = self._follow(root.id, steps)
+        if rest:
             raise _Unknowable
         return found.value
-
-
-def follow_all(found: Reads, scope: Mapping[str, Any], xp: ModuleType) -> Iterator[tuple[Read, Extent, Found]]:
-    """Each read that is defined now, with how much it takes of the value that it leads to."""
-    lookup = Lookup(scope, found.rebound, xp)
-    for read in found.paths:
-        try:
-            reached = lookup.follow(read)
-        except Undefined:
-            continue
-        is_as_written = all(_is_the_librarys(callee, scope, found) for callee in read.callees)
-        yield read, _extent_of(reached, read.extent if is_as_written else "all"), reached
-
-
-def _extent_of(reached: Found, written: Extent) -> Extent:
-    match reached.rest:
-        case ():
-            return written
-        case (ast.expr(),) if written in ("layout", "length"):  # As in zeros_like(w[key]), whichever key it is.
-            return "members"
-        case (ast.expr(), str(attribute), *_) if attribute in MEMBER_ATTRIBUTES:
-            return "members"
-    return "all"
-
-
-def _is_the_librarys(callee: str, scope: Mapping[str, Any], found: Reads) -> bool:
-    """Whether `len`, `xp.zeros_like` and the like are what they seem, and not a function of the user's."""
-    root, dot, _ = callee.partition(".")
-    value = scope.get(root, _ABSENT)
-    if root in found.rebound:
-        return False
-    if value is _ABSENT:
-        return True  # A builtin, or a module that has not been imported since the restart.
-    module = value.__name__ if isinstance(value, ModuleType) else None if dot else getattr(value, "__module__", None)
-    return origins.is_library_module(module)
 
 
 def _is_plain(value: object) -> bool:

@@ -5,17 +5,20 @@ import contextlib
 import dis
 import functools
 import linecache
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
+from ..._origins import GLOBAL_LOADS, codes_in, loaded_globals
 from ..._process import once
 
 # "members" is the layout of each array in a container, and "parameters" that of each parameter of a module.
 Extent = Literal["all", "layout", "length", "keys", "members", "parameters"]
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Steps = tuple[str | ast.expr, ...]  # Each is an attribute's name or an index.
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -30,18 +33,21 @@ _LISTING_METHODS: dict[str, Extent] = {
     "parameters": "parameters",
     "named_parameters": "parameters",
 }
+# They find the caller's variables by the names in a text: pandas, numexpr, and IPython's magics and shell commands.
+_EVALUATING_TEXT = {"query", "eval", "evaluate", "run_line_magic", "run_cell_magic", "system", "getoutput"}
 _ROOM_FACTOR = 10
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Read(NamedTuple):
-    """A global and the steps taken from it, as in `cfg.sizes[0]`. A step is an attribute's name or an index."""
+    """A global and the steps taken from it, as in `cfg.sizes[0]`."""
 
     key: str
     root: str
-    steps: tuple[str | ast.expr, ...]
+    steps: Steps
     extent: Extent
     callees: tuple[str, ...] = ()  # The functions that are taken to read less than all.
+    is_guess: bool = False  # It is only a word in a text.
 
 
 class Reads(NamedTuple):
@@ -74,19 +80,7 @@ def _with_room(function: Callable[P, T]) -> Callable[P, T]:
 unparse = _with_room(ast.unparse)
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-def loaded_globals(code: CodeType) -> frozenset[str]:
-    instructions = (i for inner in codes_in(code) for i in dis.get_instructions(inner))
-    return frozenset(i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-
-
-def split_path(node: ast.expr) -> tuple[ast.expr, tuple[str | ast.expr, ...]]:
+def split_path(node: ast.expr) -> tuple[ast.expr, Steps]:
     steps: list[str | ast.expr] = []
     while isinstance(node, ast.Attribute | ast.Subscript):
         steps.append(node.attr if isinstance(node, ast.Attribute) else node.slice)
@@ -129,6 +123,11 @@ class _Collector(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         name, arguments = called_name(node), list(node.args)
+        if name in _EVALUATING_TEXT:
+            texts = (each.value for each in ast.walk(node) if isinstance(each, ast.Constant))
+            pattern = r"@(\w+)" if name == "query" else r"\w+"  # In a query, the other names are columns.
+            for word in re.findall(pattern, " ".join(text for text in texts if isinstance(text, str))):
+                self.paths.setdefault(word, Read(word, word, (), "all", is_guess=True))
         if name in ("get", "getenv") and isinstance(node.func, ast.Attribute) and _starts_with_constant(arguments):
             mapping = node.func.value if name == "get" else ast.Attribute(node.func.value, "environ", ast.Load())
             self.collect(ast.Subscript(mapping, arguments.pop(0), ast.Load()))
@@ -235,39 +234,55 @@ def analyse(trees: list[ast.AST], names: frozenset[str]) -> Reads:
 
 
 @functools.lru_cache(maxsize=4096)
-def of_function(code: CodeType, filename: str) -> Reads:
-    """The bytecode says which names are global; the source, where there is any, says how much is read."""
-    names = loaded_globals(code)
-    bodies = _bodies(code, filename)
-    found = analyse(bodies, names)
-    unseen = names - {read.root for read in found.paths} - found.rebound if bodies else names
+def of_function(code: CodeType, filename: str | None) -> Reads:
+    """The bytecode says which names are global. The source, if `filename` has it, says how much of each is read."""
+    codes, names = list(codes_in(code)), loaded_globals(code)
+    bodies = _bodies_in("".join(linecache.getlines(filename))) if filename else {}
+    found = analyse(bodies.get((code.co_name, code.co_firstlineno), []), names)
+    seen = found.rebound.union(read.root for read in found.paths)
+    constants = (value for inner in codes for value in inner.co_consts if isinstance(value, str))
+    steps = [each for inner in codes for each in dis.get_instructions(inner) if each.opname != "EXTENDED_ARG"]
     return found._replace(
-        paths=found.paths + tuple(Read(name, name, (), "all") for name in sorted(unseen)),
-        rebound=found.rebound.union(*(c.co_varnames + c.co_cellvars + c.co_freevars for c in codes_in(code))),
-        attributes=frozenset(name for inner in codes_in(code) for name in inner.co_names),
+        paths=found.paths + tuple(read for read in _attribute_paths(steps) if read.root not in seen),
+        rebound=found.rebound.union(*(c.co_varnames + c.co_cellvars + c.co_freevars for c in codes)),
+        attributes=frozenset(name for inner in codes for name in inner.co_names),
+        imports=frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME" and step.argval),
+        texts=found.texts or tuple(map(ast.Constant, constants)),
     )
 
 
-@functools.lru_cache(maxsize=8)
-def _parsed(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except SyntaxError:
-        return ast.Module([], [])
+def _attribute_paths(steps: list[dis.Instruction]) -> list[Read]:
+    """Each global that the bytecode loads, with the attributes that it goes straight on to take."""
+    paths: list[list[str]] = []
+    is_open = False
+    for step in steps:
+        is_open = step.opname in GLOBAL_LOADS or (is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+        if step.opname in GLOBAL_LOADS:
+            paths.append([])
+        if is_open:
+            paths[-1].append(step.argval)
+    return [Read(".".join(path), path[0], path[1:], "all") for path in dict.fromkeys(map(tuple, paths))]
 
 
-def _bodies(code: CodeType, filename: str) -> list[ast.AST]:
-    bodies: list[ast.AST] = []
-    for node in ast.walk(_parsed("".join(linecache.getlines(filename)))):
-        if isinstance(node, _FUNCTIONS) and getattr(node, "name", "<lambda>") == code.co_name:
-            first_line = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
-            if first_line == code.co_firstlineno:
-                bodies += node.body if isinstance(node.body, list) else [node.body]
+@functools.lru_cache(maxsize=32)
+def _bodies_in(source: str) -> dict[tuple[str, int], list[ast.AST]]:
+    """Of the functions in a cell, by name and first line. Lambdas may share both."""
+    bodies: dict[tuple[str, int], list[ast.AST]] = {}
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, _FUNCTIONS):
+                first_line = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+                own = node.body if isinstance(node.body, list) else [node.body]
+                bodies.setdefault((getattr(node, "name", "<lambda>"), first_line), []).extend(own)
     return bodies
 
 
+def of_statements(tree: ast.Module, code: CodeType) -> Reads:
+    return analyse([tree], loaded_globals(code) & _read_before_assignment(tree.body))
+
+
 @_with_room
-def read_before_assignment(body: list[ast.stmt]) -> set[str]:
+def _read_before_assignment(body: list[ast.stmt]) -> set[str]:
     """The names that a cell body may take from outside. A loop is taken to run at least once."""
     early: set[str] = set()
     in_functions: set[str] = set()

@@ -3,12 +3,13 @@
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..._library_internals import RELIANCES, fits
+from ..._process import identity
 from .cupy_streams import BitGeneratorStream, RandomStateStream, follow_cupy
 from .host_streams import NumpyStream, PythonStream
 from .stream import Stream
@@ -16,6 +17,7 @@ from .torch_streams import CudaStream, TorchStream, UnstartedCudaStream
 
 PYTHON, NUMPY, TORCH = "random", "numpy.random", "torch"
 TORCH_CUDA, CUPY = "torch.cuda:", "cupy.random:"  # The device's number follows.
+VARIABLE = "variable "  # Its label follows.
 _RELIED_ON = ("seeding functions", "PyTorch's queued seeds", "CuPy's generators", "cuRAND's calls")
 
 
@@ -68,11 +70,6 @@ def is_generator_type(kind: type) -> bool:
     return _viewer(kind) is not None
 
 
-def stream_of(value: object) -> Stream | None:
-    viewer = _viewer(type(value)) if can_follow() else None
-    return None if viewer is None else viewer(value)
-
-
 def global_streams(wanted: Iterable[str] = ()) -> dict[str, Stream]:
     """Those that exist. Of PyTorch's before it starts CUDA, the first device's and those that are `wanted`."""
     if not can_follow():
@@ -91,6 +88,18 @@ def global_streams(wanted: Iterable[str] = ()) -> dict[str, Stream]:
     follow_cupy()
     for device, generator in list(getattr(sys.modules.get("cupy.random._generator"), "_random_states", {}).items()):
         streams[f"{CUPY}{device}"] = RandomStateStream(sys.modules["cupy"], generator, device)
+    return streams
+
+
+def all_streams(variables: Mapping[str, object], wanted: Iterable[str] = ()) -> dict[str, Stream]:
+    """With those of the generators in `variables`, each once."""
+    streams = global_streams(wanted)
+    cores = {identity(stream.core) for stream in streams.values()}
+    for label in sorted(variables) if can_follow() else ():
+        viewer = _viewer(type(variables[label]))
+        if viewer is not None and identity((stream := viewer(variables[label])).core) not in cores:
+            cores.add(identity(stream.core))
+            streams[VARIABLE + label] = stream
     return streams
 
 

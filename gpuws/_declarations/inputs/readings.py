@@ -4,8 +4,10 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 import marshal
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
@@ -13,9 +15,11 @@ from typing import Any, Literal, NamedTuple
 import xxhash
 
 from ... import _origins as origins
+from ..._entries import file_stamps
+from ..._entries.signature import Fingerprint
 from ..._memory import foreign
-from ..._memory.backend import Array, Backend
-from ..._process import identity
+from ..._memory.backend import Backend
+from ..._process import identity, once
 from ..._values import code
 from ..._values.adapters import modules
 from ..._values.canonical import Comparer
@@ -25,11 +29,10 @@ from ..._values.generators.kinds import is_generator_type
 from ..._values.pickling import own_attributes
 from ..._values.reducer import SCALARS
 from ..._values.regions import Elements
-from . import class_members, file_stamps, layouts, resolver, syntax
-from .comparison import Fingerprint
-from .identities import serial_number
-from .resolver import Found
-from .syntax import Extent, Read, Reads
+from ..file_reads import files_behind
+from . import methods, syntax
+from .resolver import Input, Lookup
+from .syntax import Reads
 
 # Where a change counts. Data that code holds, such as a default argument, is part of that code.
 Part = Literal["value", "state", "code"]
@@ -49,16 +52,18 @@ _PLAIN_TYPES = (
 _PLAIN_NAMES = {"argparse.Namespace", "os._Environ"}
 
 
+@dataclasses.dataclass
 class SharedState:
-    """What the readings of one declaration share."""
+    """What the readings of one survey share."""
 
-    def __init__(self, backend: Backend, namespace: Mapping[str, Any] | None) -> None:
-        self.backend = backend
-        self.namespace = namespace
-        self.named_attributes: frozenset[str] = frozenset()  # By the declaration's own text.
-        self.attributes: set[str] = set()  # By any code that it may run.
-        self.live_classes: frozenset[tuple[str, str]] = frozenset()
-        self.called_methods: frozenset[str] = frozenset()  # They were seen to run when it was evaluated.
+    backend: Backend
+    namespace: Mapping[str, Any] | None
+    live_classes: frozenset[tuple[str, str]]
+    called: set[str] | None  # Methods that count although nothing names them. None for all.
+
+    def __post_init__(self) -> None:
+        self.named: set[str] = set()  # The attributes that any code which may run names.
+        self.named_directly: frozenset[str] = frozenset()  # By the surveyed text itself.
         self.members: list[tuple[str, Any]] = []  # Of the user's classes that it reaches.
         self.libraries: set[str] = set()  # The top-level packages of the libraries' modules and objects that are read.
         self.comparer = Comparer()
@@ -69,12 +74,12 @@ class SharedState:
             self._sums[identity(owner)] = (owner, sum_of(elements, self.backend.checksum))
         return self._sums[identity(owner)][1]
 
-    def follow(self, found: Reads, scope: Mapping[str, Any]) -> Iterator[tuple[Read, Extent, Found]]:
-        """What some code reads in a scope. It also notes the attributes and libraries that the code mentions."""
-        self.attributes |= found.attributes
-        self.libraries.update(name.partition(".")[0] for name in found.imports)
-        self.notice_libraries(scope.get(root) for root in {read.root for read in found.paths})
-        return resolver.follow_all(found, scope, self.backend.xp)
+    def lookup(self, reads: Reads, scope: Mapping[str, Any]) -> Lookup:
+        """For following some code's reads. It also notes the attributes and libraries that the code names."""
+        self.named |= reads.attributes
+        self.libraries.update(name.partition(".")[0] for name in reads.imports)
+        self.notice_libraries(scope.get(root) for root in {read.root for read in reads.paths})
+        return Lookup(scope, reads.rebound, self.backend.xp)
 
     def notice_libraries(self, values: Iterable[object]) -> None:
         self.libraries.update(*map(origins.packages_of, values))
@@ -99,6 +104,13 @@ class _Task(NamedTuple):
     is_guess: bool = False
 
 
+class _Member(NamedTuple):
+    name: str
+    value: Any
+    is_of_live_class: bool
+    is_of_called_class: bool
+
+
 def _is_object(kind: type) -> bool:
     """Anything but plain data: numbers, text, arrays, and containers and records of these."""
     if issubclass(kind, _PLAIN_TYPES) or foreign.family_of(kind) or is_immutable(kind):
@@ -118,63 +130,68 @@ def _digest(facts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(marshal.dumps(facts, 2)) if facts else ""
 
 
-class Reading:
-    """One input. It holds what it found, so it must not outlive the declaration."""
+def _process_token() -> str:
+    return once("process token", lambda: os.urandom(8).hex())
 
-    def __init__(self, found: Found, variable: object, extent: Extent, shared: SharedState, is_guess: bool) -> None:
+
+def is_of_this_process(variable_id: str) -> bool:
+    return variable_id.startswith(_process_token())
+
+
+def _id_of(value: object) -> str:
+    """An address alone could pass to the object's successor, so it serves only where a weak reference cannot."""
+    numbers: dict[int, tuple[object, int]] = once("object numbers", dict)
+    if (key := identity(value)) not in numbers and type(value).__weakrefoffset__:
+        watch = weakref.ref(value, functools.partial(numbers.pop, key))
+        numbers[key] = (watch, next(once("object counter", itertools.count)))
+    return f"{_process_token()} {numbers[key][1] if key in numbers else key}"
+
+
+class Reading:
+    """One input, taken apart. It holds what it found, so it must not outlive its survey."""
+
+    def __init__(self, found: Input, variable: object, shared: SharedState, is_guess: bool) -> None:
         self.label, self.value = found.label, found.value
         is_data = not (type(variable) in SCALARS or isinstance(variable, ModuleType | FunctionType))
-        self._identity = str(serial_number(variable)) if is_data else ""
+        self.variable_id = _id_of(variable) if is_data else ""
         self.arrays: list[object] = []  # Of any library, and wherever they are in the input.
+        self.objects: list[object] = []  # The outermost ones, comparable or not.
         self.generators: list[object] = []
-        self.uncomparable: list[object] = []
-        self.handles: list[object] = []  # Those of the objects that may stand for open files.
         self.texts: list[str] = []
-        self._extent, self._from_library, self._shared = extent, found.is_from_library, shared
-        self._is_guess = is_guess
+        self.files: set[str] = set()  # Behind its open handles.
+        self.unreached: list[_Member] = []  # Nothing has named them yet.
+        self._from_library, self._shared, self._is_guess = found.is_from_library, shared, is_guess
         self._facts: dict[Part, list[object]] = {"value": [], "state": [], "code": []}
         self._unsummed: dict[Part, list[tuple[object, Elements]]] = {"value": [], "state": [], "code": []}
-        self.objects: list[object] = []  # The outermost ones, comparable or not.
         self._is_partial = False
         self._digesters: dict[tuple[Part, bool], Digester] = {}
         self._tasks: collections.deque[_Task] = collections.deque()
         self._calls: list[Call] = []
         self._seen_code: dict[int, object] = {}
-        self._unreached: list[tuple[str, Any, Callable[..., bool], bool]] = []  # Members that nothing has named yet.
         if type(self.value) in (bool, int, float):  # The commonest input needs no traversal.
             self._facts["value"].append(self.value)
         else:
-            self._tasks.append(_Task(layouts.part_read(self.value, extent), "value"))
+            self._tasks.append(_Task(found.part_read(), "value"))
 
-    @property
-    def array(self) -> Array | None:
-        """The input itself, if it is an array."""
-        return layouts.as_array(self.value, self._shared.backend.xp)
-
-    @property
-    def has_arrays_or_objects(self) -> bool:
-        return bool(self.arrays or self.objects)
-
-    def fingerprint(self, with_contents: bool) -> Fingerprint:
-        """Ask only when the survey is complete."""
+    def fingerprint(self, with_contents: bool = True) -> Fingerprint:
+        """Ask only when the survey is complete. Without contents, only arrays that are part of code are read."""
         if not with_contents or not (self._unsummed["value"] or self._facts["state"]):
             return self._outline
-        state = _digest(self._facts["state"] + self._sums("state"))
-        return self._outline._replace(contents=_digest(self._sums("value")), state=state)
+        contents = _digest(self._sums("value")) + _digest(self._facts["state"] + self._sums("state"))
+        return self._outline._replace(contents=contents)
+
+    def data_digest(self) -> str:
+        now = self.fingerprint()
+        return f"{now.outline} {now.contents}"
+
+    def code_as_released(self) -> str:
+        """As in what ff8cd85 stored, where docstrings and layout counted."""
+        return self._code_digest(origins.code_digest)
 
     @functools.cached_property
     def _outline(self) -> Fingerprint:
-        return Fingerprint(
-            self.label,
-            value=_digest(self._facts["value"]),
-            contents="",
-            objects=_digest(len(self.uncomparable)),
-            code=self._code_digest(origins.code_digest),
-            state="",
-            identities=self._identity,
-            is_partial=self._is_partial,
-            logic=self._code_digest(origins.logic_digest),
-        )
+        outline, logic = _digest(self._facts["value"]), self._code_digest(origins.logic_digest)
+        return Fingerprint(self.label, outline, "", logic, self._is_partial, variable_id=self.variable_id)
 
     def _code_digest(self, digest: Callable[[CodeType], str]) -> str:
         facts = [digest(fact) if isinstance(fact, CodeType) else fact for fact in self._facts["code"]]
@@ -183,12 +200,8 @@ class Reading:
     def _sums(self, part: Part) -> list[object]:
         return [self._shared.sum_of(*array) for array in self._unsummed[part]]
 
-    @property
-    def has_unreached_members(self) -> bool:
-        return bool(self._unreached)
-
     def advance(self) -> Iterator[Call]:
-        """Read all that has been reached so far. Call it again whenever more attributes have been mentioned."""
+        """Read all that has been reached so far. Call it again whenever more attributes have been named."""
         while self._tasks or self._reach_members():
             self._add(self._tasks.popleft())
             while self._calls:
@@ -208,7 +221,7 @@ class Reading:
                 self._add_generators(batch, task)
             elif isinstance(batch[0], origins.library_class("h5py", "HLObject")):  # The file behind it is stamped.
                 self._facts[inner.part].append([(os.fspath(item.file.filename), item.name) for item in batch if item])
-                self.handles += batch
+                self.files |= files_behind(batch)
                 self.objects += batch
             elif _has_only_identity(batch[0]):
                 self._give_up(batch, task)
@@ -224,8 +237,7 @@ class Reading:
 
     def _give_up(self, values: list[object], task: _Task) -> None:
         if task.part != "code" and not self._from_library:
-            self.uncomparable += values
-            self.handles += values
+            self._is_partial = True
             self.objects += values
             for kind in dict.fromkeys(map(type, values)):
                 self._add_class(kind)
@@ -289,11 +301,12 @@ class Reading:
             self._tasks.append(task._replace(value=code.captured_by(definition)))
 
     def _add_function(self, function: FunctionType, task: _Task) -> None:
-        found = syntax.of_function(function.__code__, function.__code__.co_filename)
-        self._shared.attributes |= found.attributes
         self._facts["code"].append(function.__code__)
         scope, captured = function.__globals__, code.captured_by(function)
         in_notebook = notebook_behind(scope) is self._shared.namespace
+        # A module's file may no longer be the source of the code that was loaded from it.
+        found = syntax.of_function(function.__code__, function.__code__.co_filename if in_notebook else None)
+        self._shared.named |= found.attributes
         held: list[object] = [value for value in (function.__defaults__, function.__kwdefaults__) if value]
         if in_notebook:
             if own := own_variables(scope, sorted(found.globals)):  # They are to it what a closure's are.
@@ -302,10 +315,13 @@ class Reading:
                 found = found._replace(paths=paths, rebound=found.rebound.union(own))
             self._calls.append(Call(found, notebook_behind(scope), task.is_guess or self._is_guess))
         else:
-            for _, extent, reached in self._shared.follow(found, scope):
+            lookup = self._shared.lookup(found, scope)
+            self.texts += filter(None, map(lookup.text, found.texts))
+            for reached in filter(None, map(lookup.follow, found.paths)):
                 if not reached.is_from_library or not _is_object(type(reached.value)):
-                    held.append(layouts.part_read(reached.value, extent))
-            held += [module for _, module in origins.users_modules(found.imports)]
+                    held.append(reached.value)
+            relative = (f"{scope.get('__package__')}.{name}" for name in found.imports)
+            held += [module for _, module in origins.users_modules(found.imports.union(relative))]
         if held:
             self._tasks.append(_Task(held, "code", task.is_guess))
         if captured:
@@ -315,26 +331,28 @@ class Reading:
         if kind.__module__ == "builtins" or not self._is_new(kind):
             return
         is_live = (kind.__module__, kind.__qualname__) in self._shared.live_classes
-        test = class_members.may_be_used_in_constructing if is_live else class_members.may_be_used
-        self._shared.members += (members := class_members.members_of(kind))
-        self._unreached += [(name, member, test, is_called) for name, member in members]
+        self._shared.members += (members := methods.members_of(kind))
+        self.unreached += [_Member(name, value, is_live, is_called) for name, value in members]
 
     def _reach_members(self) -> bool:
-        """Take on the members of classes that some code has now mentioned. True if there are any."""
-        waiting, self._unreached = self._unreached, []
-        for entry in waiting:
-            name, member, may_be_used, is_called = entry
-            if name in self._shared.called_methods or may_be_used(name, member, self._shared.attributes):
-                surely_runs = name in self._shared.named_attributes or (is_called and name == "__init__")
-                self._tasks.append(_Task([name, class_members.function_behind(member)], "code", not surely_runs))
+        """Take on the members of classes that some code has now named. True if there are any."""
+        shared, waiting, self.unreached = self._shared, self.unreached, []
+        for member in waiting:
+            name, value, is_live, is_called = member
+            if (
+                shared.called is None
+                or name in shared.called
+                or methods.may_be_used(name, value, shared.named, is_live)
+            ):
+                surely_runs = name in shared.named_directly or (is_called and name == "__init__")
+                self._tasks.append(_Task([name, value], "code", not surely_runs))
             else:
-                self._unreached.append(entry)
+                self.unreached.append(member)
         return bool(self._tasks)
 
     def clear(self) -> None:
-        """Let go of the user's values now, rather than at the next collection."""
         self.value = None
-        for held in (self.generators, self.uncomparable, self.handles, self.objects, self._tasks, self._calls):
+        for held in (self.arrays, self.objects, self.generators, self.unreached, self._tasks, self._calls):
             held.clear()
-        for table in (self.arrays, self._unsummed, self._digesters, self._seen_code, self._unreached):
+        for table in (self._unsummed, self._digesters, self._seen_code):
             table.clear()

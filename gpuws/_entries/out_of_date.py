@@ -1,31 +1,9 @@
-"""Which entries a declaration reads, and the mark on those whose sources have changed since their lines ran."""
+"""The mark on entries whose sources have changed since their lines ran."""
 
 from collections.abc import Iterable
 
-from .._entries.entry import Entry, OutOfDate
-from .._entries.store import Store
-from .._memory.ranges import Ranges
-from .inputs.declared_inputs import Survey, root_of
-
-
-def entries_read(survey: Survey, store: Store) -> list[Entry]:
-    """Those that it names, and those whose memory it reaches by a view or through a container."""
-    if (namespace := survey.namespace) is None:
-        return []
-    found: dict[Entry, None] = {}
-    arrays: list[object] = []
-    for key in [*survey.readings, *survey.unopened]:
-        name = root_of(key)
-        if (entry := store.entry(name)) is not None and entry.is_value(namespace.get(name)):
-            found[entry] = None
-        elif key in survey.readings:
-            arrays += survey.readings[key].arrays
-    if arrays:
-        blocks = Ranges((block.address, block.size, block) for block in (*store.blocks.all(), *store.blocks.attached()))
-        near = store.entries_on(set(filter(None, map(blocks.match, arrays))))
-        spans = Ranges((m.span.address, m.span.nbytes, e) for e in near if e.is_current for m in e.live_members())
-        found |= dict.fromkeys(filter(None, map(spans.match, arrays)) if near else ())
-    return list(found)
+from .entry import Entry, OutOfDate
+from .store import Store
 
 
 def _inherited(sources: Iterable[Entry]) -> OutOfDate | None:
