@@ -5,14 +5,14 @@ which is never written to: when the buffer changes, a new copy takes its place, 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._memory import pools
 from .._memory.backend import RAM_CARD, Array, Owner, bytes_layout
-from .._memory.heap import Span
+from .._memory.heap import LARGEST_SMALL, Span
 from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled
@@ -133,10 +133,25 @@ class Intake:
             # A captured graph would go on using the old addresses.
             movable = [buffer for buffer in movable if buffer.device is None]
         self._empty_caches(movable)
-        for batch in self._copied(name, parts, movable):
-            for buffer, memory in batch:
-                buffer.move_to(memory)
-            self._empty_caches([buffer for buffer, _ in batch])
+        for group in [movable] if is_new else self._by_likely_life(name, movable):
+            for batch in self._copied(name, parts, group):
+                for buffer, memory in batch:
+                    buffer.move_to(memory)
+                self._empty_caches([buffer for buffer, _ in batch])
+
+    def _by_likely_life(self, name: str, buffers: list[Buffer]) -> Iterable[list[Buffer]]:
+        """A block goes back only with its last buffer, so what a loop appends must not lie beside what it replaces.
+
+        A buffer that has taken another's place is likely to be replaced again. Sizes tell the two apart where places
+        do not, as when each step's weights are stored under a new key.
+        """
+        entry, groups = self._store.entry(name), dict[tuple[bool, bool], list[Buffer]]()
+        places = {member.key for member in entry.members} if entry and buffers else ()
+        for buffer in buffers:
+            groups.setdefault((bool(places) and buffer.path in places, buffer.nbytes <= LARGEST_SMALL), []).append(
+                buffer
+            )
+        return groups.values()
 
     def _empty_caches(self, buffers: Sequence[Buffer]) -> None:
         for device in {buffer.device for buffer in buffers if buffer.device is not None}:
