@@ -7,7 +7,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Protocol
 
 import numpy as np
@@ -21,6 +21,7 @@ from .mover import HostArray
 _SMALLEST_DIRECT = 64 * MiB  # A smaller file is synced quickly anyway, and is worth having in the cache.
 _BUFFER_BYTES = 16 * MiB
 _WRITES_AT_ONCE = 8
+_BUFFERS = 16  # Writes tend to end together, so as many again must be ready to start.
 
 
 class Sink(Protocol):
@@ -43,10 +44,16 @@ def write_bytes(sink: Sink, source: Array, fetch: Fetch, on_written: Callable[[m
         on_written(staged.data)
 
 
-def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
-    while data:
-        count = os.pwrite(descriptor, data, offset)
-        data, offset = data[count:], offset + count
+def _write_all(descriptor: int, buffer: memoryview, offset: int) -> memoryview:
+    """Returns the buffer, which may then be filled again."""
+    written = 0
+    while written < len(buffer):
+        written += os.pwrite(descriptor, buffer[written:], offset + written)
+    return buffer
+
+
+def _new_buffer() -> memoryview:
+    return memoryview(mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 
 
 def _set_direct(descriptor: int, is_direct: bool) -> None:
@@ -60,11 +67,13 @@ def _set_direct(descriptor: int, is_direct: bool) -> None:
 class _DirectWriter:
     """Direct writes must be whole pages from aligned memory, so the data is gathered in mapped buffers."""
 
-    def __init__(self, descriptor: int, threads: ThreadPoolExecutor) -> None:
+    def __init__(self, descriptor: int, threads: ThreadPoolExecutor, nbytes: int) -> None:
         self._descriptor = descriptor
         self._threads = threads
-        self._under_way: collections.deque[tuple[Future[None], memoryview]] = collections.deque()
-        self._buffer = memoryview(mmap.mmap(-1, _BUFFER_BYTES))
+        # Each gives a buffer: at first a new one, whose pages would take this thread longer to fault in than to fill.
+        count = min(nbytes // _BUFFER_BYTES + 1, _BUFFERS)
+        self._under_way = collections.deque(threads.submit(_new_buffer) for _ in range(count))
+        self._buffer = self._under_way.popleft().result()
         self._filled = 0
         self._offset = 0
 
@@ -82,17 +91,12 @@ class _DirectWriter:
                 self._send()
 
     def _send(self) -> None:
-        written = self._threads.submit(_write_all, self._descriptor, self._buffer, self._offset)
-        self._under_way.append((written, self._buffer))
+        self._under_way.append(self._threads.submit(_write_all, self._descriptor, self._buffer, self._offset))
         self._offset, self._filled = self._offset + _BUFFER_BYTES, 0
-        if len(self._under_way) <= _WRITES_AT_ONCE:
-            self._buffer = memoryview(mmap.mmap(-1, _BUFFER_BYTES))
-        else:
-            oldest, self._buffer = self._under_way.popleft()
-            oldest.result()
+        self._buffer = self._under_way.popleft().result()
 
     def finish(self) -> None:
-        for written, _ in self._under_way:
+        for written in self._under_way:
             written.result()
         _set_direct(self._descriptor, False)
         _write_all(self._descriptor, self._buffer[: self._filled], self._offset)
@@ -108,6 +112,6 @@ def fast_writes(file: IO[bytes], nbytes: int) -> Iterator[Sink]:
     system.libc().fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
     _set_direct(file.fileno(), True)
     with ThreadPoolExecutor(_WRITES_AT_ONCE, f"{THREAD_PREFIX}writer") as threads:
-        writer = _DirectWriter(file.fileno(), threads)
+        writer = _DirectWriter(file.fileno(), threads, nbytes)
         yield writer
         writer.finish()
