@@ -41,6 +41,10 @@ class Header(NamedTuple):
         packed = np.array(places, "<u4").tobytes(), np.array(ids, "<u8").tobytes()
         return self._replace(container_places=packed[0], container_ids=packed[1])
 
+    def without_ids(self) -> "Header":
+        """What is loaded with this neither uses live objects nor displaces them."""
+        return self._replace(nodes=[None] * len(self.nodes), storages=()).with_containers([], [])
+
     def ids(self) -> set[str | int]:
         """Those of all the objects that another skeleton may have too."""
         return {*filter(None, self.nodes), *np.frombuffer(self.container_ids, "<u8").tolist()}

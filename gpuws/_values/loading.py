@@ -22,6 +22,7 @@ from .pickling import (
     REBUILDER_PREFIX,
     REBUILDERS,
     REGION,
+    TENSOR,
     Slot,
     Unloadable,
     apply_state,
@@ -38,7 +39,7 @@ class Loaded(NamedTuple):
 
 
 class Builder:
-    """The steps that depend on one load."""
+    """The rebuilders that depend on one load."""
 
     def __init__(self, header: Header, memories: Sequence[Array], alive: list[object | None]) -> None:
         if [memory.nbytes for memory in memories] != header.buffer_sizes:
@@ -61,20 +62,35 @@ class Builder:
         if not name.startswith(REBUILDER_PREFIX):
             module, _, qualname = name.partition(":")
             return code.resolve(module, qualname)
-        steps = {**REBUILDERS, NODE.name: self.node, FILL.name: self.fill, REGION.name: self._region}
-        steps[tensors.storage_on.name] = self._storage
-        if name.removeprefix(REBUILDER_PREFIX) not in steps:
+        rebuilders: dict[str, Any] = {
+            **REBUILDERS,
+            NODE.name: self.node,
+            FILL.name: self.fill,
+            REGION.name: self._region,
+            TENSOR.name: self._tensor,
+            tensors.storage_on.name: self._storage,
+        }
+        if name.removeprefix(REBUILDER_PREFIX) not in rebuilders:
             raise Unloadable(TOO_NEW)
-        return steps[name.removeprefix(REBUILDER_PREFIX)]
+        return rebuilders[name.removeprefix(REBUILDER_PREFIX)]
 
     def _region(self, position: int) -> Array:
         memory, offset, nbytes = self.header.regions[position]
         self._last_region = position
         return part_of(self._memories[memory], offset, nbytes)
 
-    def _storage(self, memory: Array) -> object:
-        storage = self.storages[self._last_region] = tensors.storage_on(memory)
-        return storage
+    def _storage(self, memory: Array, is_resizable: bool = True) -> object:
+        """Pickle asks for a storage's region just before this."""
+        if self._last_region not in self.storages:
+            self.storages[self._last_region] = tensors.storage_on(memory, is_resizable)
+        return self.storages[self._last_region]
+
+    def _tensor(self, position: int, region: int, form: tuple[Any, ...]) -> object:
+        if self.alive[position] is not None:
+            return self.alive[position]
+        is_resizable, kind, requires_grad, *geometry = form
+        storage = self._storage(self._region(region), is_resizable)
+        return self.node(position, tensors.dense_tensor, (kind, requires_grad, storage, *geometry))
 
     def node(self, position: int, make: Callable[..., object], arguments: tuple[object, ...]) -> object:
         if self.alive[position] is not None:
@@ -127,24 +143,16 @@ def load_shared(skeleton: bytes, memories: Sequence[Array], *, anew: bool = Fals
     return load(stream, builder)
 
 
-def _unpickle(stream: IO[bytes], builder: Builder) -> tuple[object, dict[int, object]]:
+def unpickle(stream: IO[bytes], builder: Builder) -> tuple[object, dict[int, object]]:
     """The value, and its containers by id."""
     unpickler: Any
     if builder.shared or builder.to_refill:
         unpickler = SubstitutingUnpickler(stream, builder.resolve, builder.shared, builder.to_refill, builder.refills)
     else:
         unpickler = Unpickler(stream, builder.resolve)
-    with builder.refills.undone_on_failure():
-        value, memo = unpickler.load(), unpickler.memo.copy()
-    return value, {key: memo[place] for place, key in builder.container_ids.items()}
-
-
-def load(stream: IO[bytes], builder: Builder) -> Loaded:
-    """Unpickle the value, and give the objects that were built their lasting ids."""
-    header = builder.header
-    found = [object_ids.find(node) for node in header.nodes if node]
     try:
-        value, by_id = _unpickle(stream, builder)
+        with builder.refills.undone_on_failure():
+            value, memo = unpickler.load(), unpickler.memo.copy()
     except (Unloadable, MemoryError):
         raise
     except Exception as error:
@@ -154,6 +162,14 @@ def load(stream: IO[bytes], builder: Builder) -> Loaded:
             f"{subject} cannot be rebuilt ({type(error).__name__}: {error}). "
             "If a class or library has changed, go back to the version that it was made with."
         ) from None
+    return value, {key: memo[place] for place, key in builder.container_ids.items()}
+
+
+def load(stream: IO[bytes], builder: Builder) -> Loaded:
+    """Unpickle the value, and give the objects that were built their lasting ids."""
+    header = builder.header
+    found = [object_ids.find(node) for node in header.nodes if node]
+    value, by_id = unpickle(stream, builder)
     with uninterrupted():
         tables.link_shared_memory([*found, *builder.built.values()])
         for position, built in builder.built.items():

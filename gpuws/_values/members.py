@@ -17,8 +17,6 @@ from .._process import gc_disabled, identity
 from . import object_ids
 from .adapters import arrays, modules, tables, tensors
 from .adapters.arrays import ArrayRegion
-from .adapters.jax_arrays import JaxRegion
-from .adapters.tables import ArrowRegion
 from .adapters.tensors import StorageRegion
 from .pickling import Slot, own_attributes, slots_of
 from .reducer import SCALARS, Rules, stays_in_place, walk
@@ -161,7 +159,7 @@ class Members:
         expected[identity(self.root)] += 2  # This object's reference, and the caller's.
         found += [region.holder for region in self.regions if isinstance(region, ArrayRegion)]
         private = private_arrays(found, expected)
-        immutable = (r.holder for r in self.regions if isinstance(r, ArrowRegion | JaxRegion))
+        immutable = (r.holder for r in self.regions if r.is_rebuilt_to_move)
         return private | {key for key in map(identity, immutable) if key in reached or not self._torch_owners}
 
     def is_writable(self, region: Region) -> bool:
@@ -209,7 +207,7 @@ class Members:
                 slot.put(holder)
             vars(self).pop("identities", None)
         else:
-            holder = tensors.storage_on(memory)
+            holder = tensors.storage_on(memory, region.holder.resizable())
             users = self._tensors_by_storage[holder._cdata] = self._tensors_by_storage.pop(region.holder._cdata)
             tensors.point_at(users, holder)
         if node := object_ids.known_id(region.holder):

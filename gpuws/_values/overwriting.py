@@ -4,8 +4,10 @@ An object is written to only if it has the id that the skeleton gives it. Whatev
 value is left as it is, and is merely no longer part of the value.
 """
 
+import contextlib
 import copyreg
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from .._process import gc_disabled, identity
 from . import object_ids
 from .adapters import arrays, modules, tables, tensors
 from .header import Header, split
-from .loading import Builder, Loaded, load
+from .loading import Builder, Loaded, load, unpickle
 from .pickling import new_instance, own_attributes
 from .reducer import Reducer
 from .regions import place_of
@@ -28,10 +30,21 @@ def _is_blank(make: Any, arguments: tuple[Any, ...]) -> bool:
     return (make is vars(copyreg)["__newobj__"] or make is new_instance.function) and len(arguments) == 1
 
 
-def _can_refill(live: object) -> bool:
+def _can_refill(live: object, kind: type) -> bool:
     """A table is built anew, as pandas may share its columns with other tables until one is written to."""
-    kind = type(live)
-    return (own_attributes(live) is not None or object_ids.can_refill(kind)) and not tables.is_pandas_type(kind)
+    has_fields = own_attributes(live) is not None or object_ids.can_refill(type(live))
+    return has_fields and not tables.is_pandas_type(kind)
+
+
+def rehearse(skeleton: bytes, memories: Sequence[Array]) -> None:
+    """Load a skeleton into new objects, and drop them. So one that cannot be loaded fails before anything is written.
+
+    A live object with a finalizer stands in for its copy, whose end might take away what the two share.
+    """
+    header, stream = split(skeleton)
+    live = (object_ids.find(node) if node else None for node in header.nodes)
+    alive = [each if type(getattr(type(each), "__del__", None)) is FunctionType else None for each in live]
+    unpickle(stream, Builder(header.without_ids(), memories, alive))
 
 
 class Overwriting:
@@ -64,22 +77,23 @@ class _Overwriter(Builder):
             elif key in live and object_ids.can_refill(type(live[key])):
                 self.to_refill[place] = live[key]
         self._writable_arrays = overwriting.writable_arrays
-        self._blank: set[int] = set()  # The live nodes that are to be emptied and filled.
+        self._blank: dict[int, type] = {}  # The live nodes that are to be emptied and filled, with their old classes.
+        self._tensors: set[int] = set()  # The live ones that were put back. They keep the hooks that they have.
         self._reducer = Reducer()
 
-    def node(self, position: int, make: Callable[..., object], arguments: tuple[object, ...]) -> object:
+    def node(self, position: int, make: Callable[..., object], arguments: tuple[Any, ...]) -> object:
         node = self.header.nodes[position]
         live = object_ids.find(node) if node and self.alive[position] is None and position not in self.built else None
         if node is None or live is None:
             return super().node(position, make, arguments)
-        if _is_blank(make, arguments) and _can_refill(live):
-            self._blank.add(identity(live))
+        if _is_blank(make, arguments) and _can_refill(live, arguments[0]):
+            self._blank[identity(live)] = arguments[0]
         else:
             loaded = super().node(position, make, arguments)
             if not self._take_values(live, loaded, node):
                 return loaded
             del self.built[position]
-            self.untouched.add(identity(live))
+            self._tensors.update([identity(live)] if tensors.is_tensor(live) else [])
         self.alive[position] = live
         return live
 
@@ -97,17 +111,22 @@ class _Overwriter(Builder):
         return True
 
     def fill(self, instance: Any, contents: tuple[Any, ...]) -> None:
+        if identity(instance) in self._tensors:
+            attributes, _, *gradient_dtype = contents[0]
+            tensors.set_state(instance, (attributes, [], *gradient_dtype))
+            return
         if identity(instance) not in self._blank:
             super().fill(instance, contents)
             return
-        if modules.is_parametrized(type(instance)):  # Loading derives such a class anew.
-            instance.__class__ = type(instance).__base__
+        if type(instance) is not (kind := self._blank[identity(instance)]):  # It was lazy, or has been parametrized.
+            with contextlib.suppress(TypeError):  # The class was defined again, with other slots.
+                object.__setattr__(instance, "__class__", kind)
         earlier = self.refills.empty(instance)
         super().fill(instance, contents)
         if (attributes := own_attributes(instance)) is None:
             return
         if modules.is_module(instance) or modules.is_optimizer(instance):
-            modules.keep_attached_code(instance, earlier)
+            modules.keep_attached_code(instance, earlier, self._reducer)
         if modules.has_own_getstate(type(instance)):  # What that leaves out, such as an open file, stays.
             left_out = (name for name in earlier if attributes.get(name) is None)
             attributes.update({name: earlier[name] for name in left_out if not self._reducer.can_store(earlier[name])})

@@ -56,7 +56,7 @@ def rebuilder(name: str) -> Callable[[Callable[..., Any]], Rebuilder]:
 
 
 def by_name(name: str) -> Reduction:
-    """Refer to a step or to "module:qualname". The loader puts its own resolver in the place of pkgutil's."""
+    """Refer to a rebuilder or to "module:qualname". The loader puts its own resolver in the place of pkgutil's."""
     return pkgutil.resolve_name, (name,)
 
 
@@ -64,8 +64,8 @@ def _needs_loader(*arguments: object) -> None:
     raise Unloadable("Only gpuws can load a skeleton.")
 
 
-# These three depend on the state of one load, so the loader supplies them.
-NODE, FILL, REGION = (Rebuilder(name, _needs_loader) for name in ("node", "fill", "region"))
+# These depend on the state of one load, so the loader supplies them.
+NODE, FILL, REGION, TENSOR = (Rebuilder(name, _needs_loader) for name in ("node", "fill", "region", "plain tensor"))
 
 
 class Traversal(Protocol):
@@ -98,6 +98,26 @@ def apply_state(instance: Any, state: Any) -> None:
         vars(instance).update(attributes)
     for name, value in (slots or {}).items():
         setattr(instance, name, value)
+
+
+def with_attributes(reduction: tuple[Any, ...], attributes: dict[str, object]) -> tuple[Any, ...]:
+    """The reduction of an object that is given these attributes after its own state."""
+    make, arguments, state, items, pairs, set_state = reduction + (None,) * (6 - len(reduction))
+    return make, arguments, (state, set_state, attributes), items, pairs, _set_state_and_attributes
+
+
+@rebuilder("state and attributes")
+def _set_state_and_attributes(instance: object, contents: tuple[Any, Any, dict[str, object]]) -> None:
+    state, set_state, attributes = contents
+    if state is not None:
+        (set_state or apply_state)(instance, state)
+    if attributes:
+        vars(instance).update(attributes)
+
+
+@rebuilder("own attribute table")
+def be_own_attributes(mapping: dict[str, object], state: object) -> None:
+    object.__setattr__(mapping, "__dict__", mapping)
 
 
 @rebuilder("instance")

@@ -16,7 +16,7 @@ from .._library_internals import why_unstorable
 from .._process import identity
 from . import code
 from .adapters import arrays, jax_arrays, modules, tables, tensors, tokenizers
-from .pickling import PROTOCOL, Rebuilder, Reduction, Traversal, by_name, in_full
+from .pickling import PROTOCOL, Rebuilder, Reduction, Traversal, be_own_attributes, by_name, in_full, new_instance
 from .regions import Region
 
 Reduce = Callable[[Any, Traversal], Reduction]
@@ -35,6 +35,7 @@ _ADAPTERS: tuple[tuple[str, str, Reduce, Nature], ...] = (
     ("torch", "TypedStorage", tensors.reduce_typed_storage, "constant"),
     ("torch.nn", "Module", modules.reduce_module, "node"),
     ("torch.optim", "Optimizer", modules.reduce_optimizer, "node"),
+    ("torch.amp", "GradScaler", modules.reduce_scaler, "node"),
     ("jax._src.array", "ArrayImpl", jax_arrays.reduce_array, "node"),
     ("jax._src.prng", "PRNGKeyArray", jax_arrays.reduce_key, "node"),
     ("jax._src.random.prng", "PRNGKeyArray", jax_arrays.reduce_key, "node"),
@@ -43,6 +44,7 @@ _ADAPTERS: tuple[tuple[str, str, Reduce, Nature], ...] = (
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", tokenizers.reduce_wrapper, "node"),
     ("tokenizers", "Tokenizer", tokenizers.reduce_tokenizer, "node"),
 )
+_KNOWN_PICKLING = ("torch.nn.modules.", "torch.optim.")
 _CONTAINERS: tuple[type, ...] = (
     dict,
     list,
@@ -57,10 +59,18 @@ _CONTAINERS: tuple[type, ...] = (
 class Rule(NamedTuple):
     reduce: Reduce
     nature: Nature
+    needs_trial: bool = False  # Its class has a say in how it is pickled or made, and gpuws does not know that class.
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether a trial makes a copy of such an object, rather than sharing it."""
+        return self.nature != "constant" and self.reduce in _BY_STATE
 
 
 def _reduce_by_protocol(value: Any, traversal: Traversal) -> Reduction:
     kind: Any = type(value)
+    if issubclass(kind, dict) and kind.__dictoffset__ and object.__getattribute__(value, "__dict__") is value:
+        return new_instance, (kind,), (), None, iter(dict.items(value)), be_own_attributes  # Pickle would part the two.
     reduction: Reduction = kind.__reduce_ex__(value, PROTOCOL)
     if isinstance(reduction, str) and getattr(value, "__module__", None) == "__main__":
         code.resolve("__main__", reduction)
@@ -85,6 +95,7 @@ def _reduce_imported(module: ModuleType, traversal: Traversal) -> Reduction:
     return by_name(f"{module.__name__}:")
 
 
+_BY_STATE = (_reduce_by_protocol, modules.reduce_module, modules.reduce_optimizer)
 _BUILT_IN_RULES: dict[type, Rule] = {
     FunctionType: Rule(code.reduce_function, "constant"),
     CodeType: Rule(code.reduce_code, "constant"),
@@ -94,6 +105,12 @@ _BUILT_IN_RULES: dict[type, Rule] = {
     memoryview: Rule(_reduce_by_protocol, "part"),  # It is refused. Cloudpickle would turn it into bytes.
     **dict.fromkeys(_CONTAINERS, Rule(_reduce_by_protocol, "part")),
 }
+
+
+def _has_own_pickling(kind: type) -> bool:
+    methods = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__new__")
+    bases = (base for base in kind.__mro__[:-1] if not str(base.__module__).startswith(_KNOWN_PICKLING))
+    return any(name in vars(base) for base in bases for name in methods)
 
 
 def _rule_for(kind: type) -> Rule:
@@ -107,7 +124,8 @@ def _rule_for(kind: type) -> Rule:
         return Rule(functools.partial(_refuse, problem), "part")
     for module, name, reduce, nature in _ADAPTERS:
         if issubclass(kind, origins.library_class(module, name)):
-            return Rule(reduce, nature if kind.__weakrefoffset__ or nature != "node" else "part")
+            nature = nature if kind.__weakrefoffset__ or nature != "node" else "part"
+            return Rule(reduce, nature, reduce in _BY_STATE and _has_own_pickling(kind))
     if issubclass(kind, io.TextIOBase | io.BufferedIOBase | io.RawIOBase) and not issubclass(
         kind, io.StringIO | io.BytesIO
     ):
@@ -119,7 +137,7 @@ def _rule_for(kind: type) -> Rule:
     is_hashed_by_contents = kind.__hash__ not in (object.__hash__, None)
     if issubclass(kind, enum.Enum | Region) or (is_hashed_by_contents and origins.is_library_module(kind.__module__)):
         return Rule(_reduce_by_protocol, "constant")
-    return Rule(_reduce_by_protocol, "node" if kind.__weakrefoffset__ else "part")
+    return Rule(_reduce_by_protocol, "node" if kind.__weakrefoffset__ else "part", _has_own_pickling(kind))
 
 
 class Rules(dict[type, Rule]):
@@ -134,7 +152,7 @@ class Reducer:
     def __init__(self) -> None:
         self.rules = Rules()
         self.left_out: list[tuple[object, str]] = []
-        self._trial: _Trial | None = None
+        self._probe: _Probe | None = None
         self._verdicts: dict[int, tuple[object, bool]] = {}
 
     def reduce(self, value: object) -> Reduction:
@@ -145,13 +163,13 @@ class Reducer:
 
     def can_store(self, part: object) -> bool:
         if identity(part) not in self._verdicts:
-            # One pickler serves all trials, so that what many hooks share is tried once.
-            self._trial = self._trial or _Trial()
+            # One pickler serves all, so that what many hooks share is pickled once.
+            self._probe = self._probe or _Probe()
             try:
-                self._trial.dump(part)
+                self._probe.dump(part)
             except Exception:
-                self._trial = None  # It now takes the objects at fault for done.
-            self._verdicts[identity(part)] = (part, self._trial is not None)
+                self._probe = None  # It now takes the objects at fault for done.
+            self._verdicts[identity(part)] = (part, self._probe is not None)
         return self._verdicts[identity(part)][1]
 
 
@@ -160,8 +178,8 @@ def stays_in_place(value: object) -> bool:
     return modules.is_module(value) or modules.is_optimizer(value)
 
 
-class _Trial(pickle.Pickler):
-    """Tries a hook without the model that it refers to."""
+class _Probe(pickle.Pickler):
+    """Pickles a part, such as a hook, without the model that it refers to."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO(), PROTOCOL)

@@ -21,6 +21,7 @@ class Region:
     __slots__ = ("address", "device", "holder", "nbytes")
 
     may_lie_in_skeleton = False  # If it is small and on the host.
+    is_rebuilt_to_move = False  # Nothing writes to it, so a holder that is built on a copy is as good as this one.
 
     def __init__(self, holder: Any, address: int, nbytes: int, device: int | None) -> None:
         self.holder, self.address, self.nbytes, self.device = holder, address, nbytes, device

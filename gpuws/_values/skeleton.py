@@ -15,14 +15,15 @@ from . import code, object_ids
 from .adapters import arrays, modules, tensors
 from .adapters.arrays import ArrayRegion
 from .adapters.tensors import StorageRegion
-from .buffers import Buffer, Piece, merge
+from .buffers import Buffer, merge
 from .header import Header, join
 from .loading import load_shared, put_together
 from .members import Members, drop_temporaries, of_kinds, other_references
 from .object_ids import Containers
-from .pickling import FILL, NODE, PROTOCOL, REGION, Unloadable, Unstorable, in_full
+from .pickling import FILL, NODE, PROTOCOL, REGION, TENSOR, Unloadable, Unstorable, in_full
 from .reducer import SCALARS, Reducer, Rules, walk
-from .regions import SMALL_BYTES, Region, view_bytes
+from .regions import SMALL_BYTES, Region
+from .trial import NotWhole, Trial
 
 __all__ = ["Parts", "Unloadable", "Unstorable", "load_shared", "put_together", "take_apart"]
 
@@ -33,27 +34,42 @@ class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, PROTOCOL)
         self.reducer = Reducer()
+        self.trial = Trial(self.reducer)
         self.regions: list[Region] = []
         self.nodes: dict[int, tuple[int, weakref.ref[object]]] = {}
         self.writable_files: set[str] = set()
         self.latest = 0  # The identity of the object that a failure is about.
+        self._positions: dict[int, int] = {}  # Of the regions, by the identities of their holders.
+        self._forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), Region):
-            self.regions.append(value)
-            return REGION, (len(self.regions) - 1,)
-        self.latest = key = identity(value)
-        reduce, nature = self.reducer.rules[type(value)]
+            return REGION, (self._region_position(value),)
+        self.latest = identity(value)
+        reduce, nature, needs_trial = self.reducer.rules[type(value)]
         reduction = reduce(value, self.reducer)
+        if needs_trial and not isinstance(reduction, str):
+            reduction = self.trial.completed(value, reduction)
         if nature != "node" or isinstance(reduction, str):
             return reduction
-        position, _ = self.nodes.setdefault(key, (len(self.nodes), weakref.ref(value)))
+        position, _ = self.nodes.setdefault(self.latest, (len(self.nodes), weakref.ref(value)))
         make, arguments, state, items, pairs, set_state = in_full(reduction)
-        if file := arrays.file_written_through(make, arguments):
+        head: tuple[Any, ...] = NODE, (position, make, arguments)
+        if make is tensors.dense_tensor and (region := tensors.region_of(arguments[2])).nbytes:
+            # Most of a model is such tensors, and many of them differ only in their memory, so they have a short form.
+            form = (region.holder.resizable(), *arguments[:2], *arguments[3:])
+            head = TENSOR, (position, self._region_position(region), self._forms.setdefault(form, form))
+        elif file := arrays.file_written_through(make, arguments):
             self.writable_files.add(file)
         if state is None and not items and not pairs:
-            return NODE, (position, make, arguments)
-        return NODE, (position, make, arguments), (state, items, pairs, set_state), None, None, FILL
+            return head
+        return *head, (state, items, pairs, set_state), None, None, FILL
+
+    def _region_position(self, region: Region) -> int:
+        position = self._positions.setdefault(identity(region.holder), len(self.regions))
+        if position == len(self.regions):
+            self.regions.append(region)
+        return position
 
 
 class Parts:
@@ -126,29 +142,25 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
     ids = [None if node is None or identity(node) in unheld else object_ids.id_of(node) for node in survivors]
 
     members = Members(value, label, objects, regions)
-    buffers: list[Buffer] = []
-    large, small = list[Piece](), list[Piece]()
     table = object_ids.name_containers(label, members.plain_containers(rules))
     table.root = weakref.ref(value) if type(value).__weakrefoffset__ else None
     widened = _shared_with_others(regions, temporary, is_held, table)
     members.bases = table.bases
-    for piece in merge(regions, widened):
-        is_small = _lies_in_skeleton(piece, regions, is_held) and widened.keys().isdisjoint(piece.positions)
-        (small if is_small else large).append(piece)
+    buffers, small = list[Buffer](), list[Buffer]()
+    for buffer in merge(members, widened, temporary):
+        is_small = _lies_in_skeleton(buffer, is_held) and widened.keys().isdisjoint(buffer.positions)
+        (small if is_small else buffers).append(buffer)
     places = [(0, 0, 0)] * len(regions)
-    for number, piece in enumerate(large + small):
-        for position in piece.positions:
-            places[position] = (number, regions[position].address - piece.address, regions[position].nbytes)
-        if number < len(large):
-            buffers.append(Buffer(piece, members, number, temporary.issuperset(piece.positions)))
+    for number, buffer in enumerate(buffers + small):
+        buffer.number = number
+        for position in buffer.positions:
+            places[position] = (number, regions[position].address - buffer.address, regions[position].nbytes)
     header = Header(
         nodes=ids,
         regions=places,
-        buffer_sizes=[piece.nbytes for piece in large],
-        small_memories=[view_bytes(piece.address, piece.nbytes, None, None).tobytes() for piece in small],
-        small_nodes=[
-            node for piece in small for p in piece.positions if (node := object_ids.known_id(regions[p].holder))
-        ],
+        buffer_sizes=[buffer.nbytes for buffer in buffers],
+        small_memories=[buffer.as_bytes().tobytes() for buffer in small],
+        small_nodes=[node for buffer in small for r in buffer.regions() if (node := object_ids.known_id(r.holder))],
         root_node=object_ids.known_id(value),
         writable_files=writable_files,
         storages=tuple(
@@ -186,7 +198,13 @@ def _dump(value: object, label: str, stream: io.BytesIO) -> _Pickler:
     pickler = _Pickler(stream)
     try:
         pickler.dump(value)
+        if pickler.trial.run():
+            stream.truncate(stream.seek(0))
+            pickler = _Pickler(stream)
+            pickler.dump(value)
         return pickler
+    except NotWhole as error:
+        refusal = _find_fault(value, label, error.identity, str(error))
     except MemoryError:
         raise
     except RecursionError:
@@ -253,7 +271,7 @@ def _views_lasting_array(array: Any) -> bool:
     return is_array and other_references(bases)[0] > 1
 
 
-def _lies_in_skeleton(piece: Piece, regions: list[Region], is_held: Callable[[int], bool]) -> bool:
-    if piece.device is not None or piece.nbytes >= SMALL_BYTES:
+def _lies_in_skeleton(buffer: Buffer, is_held: Callable[[int], bool]) -> bool:
+    if buffer.device is not None or buffer.nbytes >= SMALL_BYTES:
         return False
-    return all(regions[position].may_lie_in_skeleton for position in piece.positions) and not is_held(piece.address)
+    return all(region.may_lie_in_skeleton for region in buffer.regions()) and not is_held(buffer.address)

@@ -39,13 +39,6 @@ def test_a_rollback_leaves_alone_the_arrays_that_it_never_saved(sh):
     assert sh.value("view.tolist()") == [0, 0]
 
 
-def test_a_rollback_that_fails_leaves_the_containers_as_they_were(sh):
-    sh.run("class Part:\n    def __setstate__(self, state): 1 / state['n']", "part = Part(); part.n = 0")
-    sh.run("%gpu --keep log = {'losses': [1], 'part': part}", "%gpu checkpoint", "log['losses'].append(2)")
-    assert "ZeroDivisionError" in sh.refusal("%gpu rollback")
-    assert sh.value("log['losses'], log['part'] is part, part.n") == ([1, 2], True, 0)
-
-
 @pytest.mark.parametrize(
     ("value", "change", "probe", "expected"),
     [

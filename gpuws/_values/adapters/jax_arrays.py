@@ -30,11 +30,21 @@ _DTYPE_CODE_OFFSET = 20  # In a DLTensor.
 class JaxRegion(Region):
     __slots__ = ()
 
+    is_rebuilt_to_move = True
+
     def layout(self) -> tuple[str, tuple[int, ...]] | None:
         return None if _order_of(self.holder) else (self.holder.dtype.name, self.holder.shape)
 
     def wait(self) -> None:
         self.holder.block_until_ready()
+
+
+class _CopiedRegion(JaxRegion):
+    """It lies in another kind of memory than its device's own, such as `pinned_host`, which only JAX can allocate."""
+
+    __slots__ = ()
+
+    is_rebuilt_to_move = False
 
 
 class _Relabelled:
@@ -76,7 +86,8 @@ def region_of(array: Any) -> JaxRegion | None:
         return None
     is_on_host = device.platform == "cpu" or "host" in (array.sharding.memory_kind or "")
     index = None if is_on_host else device.local_hardware_id
-    return JaxRegion(array, array.unsafe_buffer_pointer(), array.nbytes, index)
+    kind = JaxRegion if array.sharding.memory_kind in (None, device.default_memory().kind) else _CopiedRegion
+    return kind(array, array.unsafe_buffer_pointer(), array.nbytes, index)
 
 
 def reduce_array(array: Any, traversal: Traversal) -> Reduction:
@@ -85,7 +96,19 @@ def reduce_array(array: Any, traversal: Traversal) -> Reduction:
         reduction: Reduction = array.__reduce__()
         return reduction
     facts = (region, array.dtype.name, array.dtype.itemsize, array.shape, array.weak_type, array.committed)
-    return (_array_in_order, (order, *facts)) if (order := _order_of(array)) else (_array, facts)
+    make, arguments = (_array_in_order, (order, *facts)) if (order := _order_of(array)) else (_array, facts)
+    if isinstance(region, _CopiedRegion):
+        (device,) = array.devices()
+        return _array_in_memory, (device.platform, device.id, array.sharding.memory_kind, make, *arguments)
+    return make, arguments
+
+
+@rebuilder("jax array in memory")
+def _array_in_memory(platform: str, number: int, memory_kind: str, make: Any, *arguments: Any) -> Any:
+    jax = importlib.import_module("jax")
+    (device,) = (device for device in jax.devices(platform) if device.id == number)
+    on_host = np.array(make(*arguments))
+    return jax.device_put(on_host, jax.sharding.SingleDeviceSharding(device, memory_kind=memory_kind))
 
 
 @rebuilder("jax array")

@@ -6,15 +6,18 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 from ... import _origins as origins
-from ..pickling import PROTOCOL, Reduction, Traversal, has_default_reduction, new_instance, rebuilder
+from ..pickling import PROTOCOL, Reduction, Traversal, has_default_reduction, new_instance, rebuilder, with_attributes
 
 COMPILED = "compile()"  # What is left out of a module that was compiled in place.
 
 _PARAMETRIZE = "torch.nn.utils.parametrize"
-_TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_WEIGHT_TABLES = ("_modules", "_parameters", "_buffers")
+_TABLES = (*_WEIGHT_TABLES, "_non_persistent_buffers_set")
+_SET_BY_SCALER = ("grad_scale", "found_inf")  # On a fused optimizer, for the length of one step.
 _HOOK_OPTIONS = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
 
 
@@ -32,6 +35,12 @@ def is_optimizer_type(kind: type) -> bool:
 
 def is_optimizer(value: object) -> bool:
     return is_optimizer_type(type(value))
+
+
+def is_trained_type(kind: type) -> bool:
+    """A module, an optimizer or a parameter. Training relies on which object each of these is."""
+    parameter = origins.library_class("torch.nn", "Parameter")
+    return is_module_type(kind) or is_optimizer_type(kind) or issubclass(kind, parameter)
 
 
 def set_eval_mode(found: list[Any]) -> None:
@@ -107,58 +116,94 @@ def _leave_out_hooks(owner: Any, attributes: dict[str, Any], empty: list[str], t
             empty.append(name)
 
 
-def _is_structural(hook: object) -> bool:
-    """Pruning and the older weight and spectral norms compute a module's weights in hooks."""
-    hook = hook.hook if type(hook).__name__ == "_WrappedHook" else hook  # type: ignore[attr-defined]
-    return any(str(base.__module__).startswith("torch.nn.utils.") for base in type(hook).__mro__)
+def _is_structural(code: Any, owner: object) -> bool:
+    """Whether a hook or wrapper is the owner's own or a library's, as those of pruning and of lazy modules are."""
+    while type(code) is functools.partial or type(code).__name__ == "_WrappedHook":
+        code = code.func if type(code) is functools.partial else code.hook
+    if type(code) is MethodType and code.__self__ is owner:
+        return True
+    is_from_utils = any(str(base.__module__).startswith("torch.nn.utils.") for base in type(code).__mro__)
+    return is_from_utils or origins.is_library_module(getattr(code, "__module__", None))
 
 
-def keep_attached_code(owner: object, earlier: dict[str, Any]) -> None:
-    """Give a module or an optimizer that was rolled back the hooks and wrapped methods among its `earlier` attributes.
+def keep_attached_code(owner: object, earlier: dict[str, Any], traversal: Traversal) -> None:
+    """Give a module or an optimizer that was rolled back the user's hooks and wrappers among its `earlier` attributes.
 
-    Only the hooks that its structure needs go back with it.
+    Those that are part of its structure go back with it. So do all, if its weights have other names than they had.
     """
     attributes = vars(owner)
-    for name in hook_tables(earlier):
-        table = earlier[name]  # Handles refer to this very table.
-        hooks = {number: hook for number, hook in attributes.get(name, {}).items() if _is_structural(hook)}
-        hooks |= {number: hook for number, hook in table.items() if not _is_structural(hook)}
+    has_other_weights = any(set(earlier.get(t, ())) != set(attributes.get(t, ())) for t in ("_parameters", "_buffers"))
+
+    def goes_back(code: object) -> bool:
+        return (has_other_weights or _is_structural(code, owner)) and traversal.can_store(code)
+
+    numbers, successors = set[object](), {}
+    for name in sorted(hook_tables(earlier), key=_HOOK_OPTIONS.__contains__):
+        table, saved = earlier[name], attributes.get(name, {})  # Handles refer to the live table itself.
+        if name in _HOOK_OPTIONS:
+            hooks = {number: option for number, option in {**saved, **table}.items() if number in numbers}
+        else:
+            hooks = {number: hook for number, hook in saved.items() if goes_back(hook)}
+            hooks |= {number: hook for number, hook in table.items() if not goes_back(hook)}
+            numbers.update(hooks)
         table.clear()
         table.update(hooks)
-        attributes[name] = table
-    for name, value in earlier.items():
-        if name == "_compiled_call_impl" or (callable(value) and _wraps_method(owner, name, value)):
-            attributes[name] = value
+        attributes[name] = successors[id(saved)] = table
+    _redirect_handles(attributes, successors)
+    wrappers = {name: part for name, part in earlier.items() if callable(part) and _wraps_method(owner, name, part)}
+    if not all(map(goes_back, wrappers.values())):  # They call each other, so all stay or none does.
+        attributes.update(wrappers)
+    if "_compiled_call_impl" in earlier:
+        attributes["_compiled_call_impl"] = earlier["_compiled_call_impl"]
 
 
-def _restore(owner: Any, attributes: dict[str, Any], empty: str) -> None:
+def _redirect_handles(attributes: dict[str, Any], successors: dict[int, Any]) -> None:
+    """A module that removes its own hook, as a lazy one does, holds a handle that was loaded with another table."""
+    for handle in attributes.values():
+        if type(handle) is origins.library_class("torch.utils.hooks", "RemovableHandle"):
+            links = (handle.hooks_dict_ref, *handle.extra_dict_ref)
+            first, *rest = (weakref.ref(successors[id(ref())]) if id(ref()) in successors else ref for ref in links)
+            handle.hooks_dict_ref, handle.extra_dict_ref = first, tuple(rest)
+
+
+def _restore(owner: Any, attributes: dict[str, Any], empty: str, kind: Any) -> None:
     numbers = [number for name in hook_tables(attributes) for number in attributes[name] if type(number) is int]
     if numbers:  # A hook that is registered later must not take the number, and so the place, of one of these.
         handle = importlib.import_module("torch.utils.hooks").RemovableHandle
         handle.next_id = max(handle.next_id, max(numbers) + 1)
     for name in empty.split():
         attributes[name] = OrderedDict()
-    owner.__setstate__(attributes)
+    kind.__setstate__(owner, attributes)
+
+
+def _torch_base(kind: type) -> Any:
+    return next(base for base in kind.__mro__ if base.__module__.startswith("torch.nn.modules."))
 
 
 def reduce_module(module: Any, traversal: Traversal) -> Reduction:
+    """A class that does not pickle its attributes is passed over, as it would come back with other parameters."""
     kind: Any = type(module)
+    if str(getattr(kind.__reduce__, "__module__", "")).startswith("torch."):  # It is compiled, or a graph.
+        return tuple(module.__reduce_ex__(PROTOCOL))
     parametrized = tuple(module.parametrizations) if is_parametrized(kind) else ()
     kind = kind.__base__ if parametrized else kind
-    attributes = kind.__getstate__(module) if has_default_reduction(kind) else None
-    if type(attributes) is not dict:
-        reduction: Reduction = module.__reduce_ex__(PROTOCOL)
-        return reduction
+    attributes: Any = kind.__getstate__(module) if has_default_reduction(kind) else None
+    is_passed_over = type(attributes) is not dict or "_parameters" not in attributes
+    if is_passed_over:
+        attributes = _torch_base(kind).__getstate__(module)
     if vars(module).get("_compiled_call_impl") is not None:
         traversal.leave_out(module, COMPILED)
-    state = (*_storable_state(module, attributes, traversal), parametrized)
+    kept, empty = _storable_state(module, attributes, traversal)
+    if is_passed_over and not traversal.can_store(kept):  # Only the class can make the rest.
+        return with_attributes(module.__reduce_ex__(PROTOCOL), {name: kept[name] for name in _WEIGHT_TABLES})
+    state = (kept, empty, parametrized, *([True] if is_passed_over else []))
     return new_instance, (kind,), state, None, None, set_module_state
 
 
 @rebuilder("module state")
-def set_module_state(module: Any, state: tuple[dict[str, Any], str, tuple[str, ...]]) -> None:
-    attributes, empty, parametrized = state
-    _restore(module, attributes, empty)
+def set_module_state(module: Any, state: tuple[Any, ...]) -> None:
+    attributes, empty, parametrized, *is_passed_over = state
+    _restore(module, attributes, empty, _torch_base(type(module)) if is_passed_over else type(module))
     if parametrized:
         parametrize = importlib.import_module(_PARAMETRIZE)
         parametrize._inject_new_class(module)
@@ -172,7 +217,7 @@ def reduce_optimizer(optimizer: Any, traversal: Traversal) -> Reduction:
         reduction: Reduction = optimizer.__reduce_ex__(PROTOCOL)
         return reduction
     # The inherited `__getstate__` would drop the hooks, and whatever a subclass has added.
-    attributes = dict(vars(optimizer))
+    attributes = {name: value for name, value in vars(optimizer).items() if name not in _SET_BY_SCALER}
     wrapper = attributes.get("step")
     has_scheduler = hasattr(wrapper, "_wrapped_by_lr_sched")
     if has_scheduler:
@@ -184,10 +229,18 @@ def reduce_optimizer(optimizer: Any, traversal: Traversal) -> Reduction:
     return new_instance, (kind,), state, None, None, set_optimizer_state
 
 
+def reduce_scaler(scaler: Any, traversal: Traversal) -> Reduction:
+    """It is stored as between two steps. Its own `__getstate__` refuses in mid-step, and waits for the device."""
+    attributes = dict(vars(scaler))
+    if (states := attributes.get("_per_optimizer_states")) is not None:
+        attributes["_per_optimizer_states"] = type(states)(states.default_factory)
+    return new_instance, (type(scaler),), attributes
+
+
 @rebuilder("optimizer state")
 def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], str, bool]) -> None:
     attributes, empty, has_scheduler = state
-    _restore(optimizer, attributes, empty)
+    _restore(optimizer, attributes, empty, type(optimizer))
     if has_scheduler:
         _report_steps(optimizer)
 

@@ -23,6 +23,7 @@ class ArrowRegion(Region):
     __slots__ = ()
 
     may_lie_in_skeleton = True
+    is_rebuilt_to_move = True
 
 
 def reduce_buffer(buffer: Any, traversal: Traversal) -> Reduction:

@@ -1,6 +1,8 @@
 """PyTorch tensors and their storages."""
 
 import contextlib
+import ctypes
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ import numpy as np
 from ... import _origins as origins
 from ..._memory import foreign
 from ..._memory.backend import Array, Layout
+from ..._process import uninterrupted
 from ..pickling import PROTOCOL, Reduction, Traversal, apply_state, rebuilder
 from ..regions import Elements, Region, place_of, view_bytes
 
@@ -23,6 +26,9 @@ _SPARSE_PARTS = {
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
 
+# In a c10::StorageImpl: the address, the deleter with its context, the device, and the size.
+_StorageMemory, _MEMORY_OFFSET = ctypes.c_uint64 * 5, 16
+
 
 class StorageRegion(Region):
     """A storage moves by pointing each of its tensors at another storage."""
@@ -30,16 +36,14 @@ class StorageRegion(Region):
     __slots__ = ()
 
 
+@functools.cache
 def _torch() -> Any:
-    return sys.modules.get("torch") or importlib.import_module("torch")
+    return importlib.import_module("torch")
 
 
-def without_overrides() -> contextlib.AbstractContextManager[object]:
-    """Keeps a subclass's `__torch_function__`, which is the user's code, from running."""
-    guard: contextlib.AbstractContextManager[object] = getattr(
-        _torch()._C, "DisableTorchFunction", contextlib.nullcontext
-    )()
-    return guard
+def without_overrides() -> Any:
+    """A context in which a subclass's `__torch_function__`, which is the user's code, does not run."""
+    return getattr(_torch()._C, "DisableTorchFunction", contextlib.nullcontext)()
 
 
 def is_tensor_type(kind: type) -> bool:
@@ -73,11 +77,15 @@ def is_dense(tensor: Any) -> bool:
     return is_ordinary(tensor) and tensor.layout is _torch().strided
 
 
+def region_of(storage: Any) -> StorageRegion:
+    return StorageRegion(storage, storage.data_ptr(), storage.nbytes(), storage.device.index)
+
+
 def reduce_storage(storage: Any, traversal: Traversal) -> Reduction:
     device = storage.device
     if device.type not in ("cpu", "cuda") or not storage.nbytes():
         return _empty_storage, (storage.nbytes() if device.type == "meta" else 0, str(device))
-    return storage_on, (StorageRegion(storage, storage.data_ptr(), storage.nbytes(), device.index),)
+    return storage_on, (region_of(storage), storage.resizable())
 
 
 def reduce_typed_storage(storage: Any, traversal: Traversal) -> Reduction:
@@ -85,12 +93,28 @@ def reduce_typed_storage(storage: Any, traversal: Traversal) -> Reduction:
 
 
 @rebuilder("torch storage")
-def storage_on(memory: Array) -> Any:
-    if not isinstance(memory, np.ndarray):
-        return _torch().from_dlpack(memory).untyped_storage()
-    if not memory.flags.writeable:  # PyTorch has no read-only tensors, and would warn of that.
+def storage_on(memory: Array, is_resizable: bool = True) -> Any:
+    if isinstance(memory, np.ndarray) and not memory.flags.writeable:  # PyTorch would warn of that.
         memory = view_bytes(place_of(memory)[0], memory.nbytes, None, memory)
-    return _torch().from_numpy(memory).untyped_storage()
+    borrow = _torch().from_numpy if isinstance(memory, np.ndarray) else _torch().from_dlpack
+    storage = borrow(memory).untyped_storage()
+    return _as_resizable(storage) if is_resizable else storage
+
+
+def _as_resizable(borrowed: Any) -> Any:
+    """Hand the memory of a storage that nothing else uses to one that PyTorch can resize, by moving off that memory.
+
+    PyTorch gives a storage on foreign memory no allocator, and has no call to add one. So this one trades its pointer,
+    deleter and size with an empty storage that has one. If they are not where expected, it stays as it is.
+    """
+    own = _torch().UntypedStorage(0, device=borrowed.device)
+    full: Any = _StorageMemory.from_address(borrowed._cdata + _MEMORY_OFFSET)
+    empty: Any = _StorageMemory.from_address(own._cdata + _MEMORY_OFFSET)
+    if (full[0], full[-1], empty[0], empty[-1]) != (borrowed.data_ptr(), borrowed.nbytes(), 0, 0):
+        return borrowed
+    with uninterrupted():  # In between, both would free the memory.
+        full[:], empty[:] = empty[:], full[:]
+    return own
 
 
 def tensor_on(memory: Array, layout: Layout) -> Any:
@@ -133,7 +157,7 @@ def _as_kind(tensor: Any, kind: type, requires_grad: bool) -> Any:
 
 
 @rebuilder("tensor")
-def _tensor(kind: type, requires_grad: bool, storage: Any, *geometry: Any) -> Any:
+def dense_tensor(kind: type, requires_grad: bool, storage: Any, *geometry: Any) -> Any:
     return _as_kind(_view(storage, *geometry), kind, requires_grad)
 
 
@@ -149,14 +173,16 @@ def _sparse_tensor(kind: type, requires_grad: bool, layout: str, shape: Any, is_
 
 
 @rebuilder("tensor state")
-def _set_state(tensor: Any, state: tuple[Any, list[tuple[str, Any]]]) -> None:
-    attributes, hooks = state
+def set_state(tensor: Any, state: tuple[Any, ...]) -> None:
+    attributes, hooks, *gradient_dtype = state
     if attributes and type(tensor).__setstate__ is not _torch().Tensor.__setstate__:
         apply_state(tensor, attributes)
     elif attributes:
         _torch()._utils._set_obj_state(tensor, attributes)
     for register, hook in hooks:
         getattr(tensor, register)(hook)
+    if gradient_dtype:
+        (tensor.grad_dtype,) = gradient_dtype
 
 
 def wants_gradient(tensor: Any) -> bool:
@@ -169,15 +195,21 @@ def attributes_of(tensor: Any) -> Any:
     return vars(tensor) if type(tensor) in (torch.Tensor, torch.nn.Parameter) else tensor.__getstate__()
 
 
-def _state(tensor: Any, traversal: Traversal) -> tuple[Any, list[tuple[str, Any]]] | None:
+def _has_own_gradient_dtype(tensor: Any) -> bool:
+    return bool(tensor.is_leaf) and getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
+
+
+def _state(tensor: Any, traversal: Traversal) -> tuple[Any, ...] | None:
     hooks = []
-    for name, register in _HOOKS.items():
+    for name, register in _HOOKS.items() if tensor._backward_hooks or tensor._post_accumulate_grad_hooks else ():
         for hook in (getattr(tensor, name) or {}).values():
             if wants_gradient(tensor) and traversal.can_store(hook):
                 hooks.append((register, hook))
             else:
                 traversal.leave_out(tensor, name)
     attributes = attributes_of(tensor)
+    if _has_own_gradient_dtype(tensor):
+        return attributes, hooks, tensor.grad_dtype
     return (attributes, hooks) if attributes or hooks else None
 
 
@@ -186,13 +218,13 @@ def reduce_tensor(tensor: Any, traversal: Traversal) -> Reduction:
         if is_ordinary(tensor):
             head = (type(tensor), wants_gradient(tensor))
             if tensor.layout is _torch().strided:
-                make, arguments = _tensor, (*head, tensor.untyped_storage(), *_geometry(tensor))
+                make, arguments = dense_tensor, (*head, tensor.untyped_storage(), *_geometry(tensor))
             else:
                 layout = str(tensor.layout)
                 parts = [getattr(tensor.detach(), part)().detach() for part in _SPARSE_PARTS[layout]]
                 is_coalesced = tensor.is_sparse and tensor.is_coalesced()
                 make, arguments = _sparse_tensor, (*head, layout, tuple(tensor.shape), is_coalesced, *parts)
-            return make, arguments, _state(tensor, traversal), None, None, _set_state
+            return make, arguments, _state(tensor, traversal), None, None, set_state
     reduction: Reduction = tensor.__reduce_ex__(PROTOCOL)
     return reduction
 
@@ -238,7 +270,7 @@ def point_at(tensors: Sequence[Any], storage: Any) -> None:
 
 
 def become(live: Any, loaded: Any) -> bool:
-    """Put a tensor on another's memory, with its shape and flag, and no gradient. False if PyTorch cannot."""
+    """Put a tensor on another's memory, with its shape and flag, and no gradient or state. False if PyTorch cannot."""
     with without_overrides():
         if not (is_ordinary(live) and is_ordinary(loaded) and live.is_leaf and live.layout is loaded.layout):
             return False
@@ -248,6 +280,10 @@ def become(live: Any, loaded: Any) -> bool:
             if not is_dense(live) or (live.data_ptr(), _geometry(live)) != (loaded.data_ptr(), _geometry(loaded)):
                 _torch()._C.TensorBase.data.__set__(live, loaded.detach())
             live.requires_grad_(loaded.requires_grad)
+            if _has_own_gradient_dtype(live):
+                live.grad_dtype = live.dtype
+        if live.__class__.__getstate__ is object.__getstate__:
+            vars(live).clear()
     return True
 
 
