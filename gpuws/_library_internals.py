@@ -160,6 +160,19 @@ RELIANCES = {
         "tensors cannot be declared or kept",
         needed_to_store=("torch:Tensor",),
     ),
+    "PyTorch's storages": Reliance(
+        "torch",
+        _in("torch", "UntypedStorage._cdata"),
+        "A storage on foreign memory cannot be resized, and no call changes that. So gpuws gives the memory to a "
+        "resizable one, through the fields of `c10::StorageImpl`, whose places it checks each time.",
+        "a kept tensor cannot grow in place",
+    ),
+    "PyTorch's gradient scaler": Reliance(
+        "torch.amp",
+        _in("torch.amp", "GradScaler.update(_per_optimizer_states)"),
+        "It refuses to be pickled in mid-step, which is when an automatic checkpoint is taken.",
+        "it is stored with its notes on the present step",
+    ),
     "PyTorch's overrides": Reliance(
         "torch",
         _in("torch._C", "DisableTorchFunction"),

@@ -16,6 +16,7 @@ from .._memory.backend import Array
 from .._process import gc_disabled, identity
 from . import object_ids
 from .adapters import arrays, modules, tables, tensors
+from .generators.kinds import is_generator_type
 from .header import Header, split
 from .loading import Builder, Loaded, load, unpickle
 from .pickling import new_instance, own_attributes
@@ -74,7 +75,7 @@ class _Overwriter(Builder):
         for place, key in self.container_ids.items():
             if key in finished:
                 self.shared[place] = finished[key]
-            elif key in live and object_ids.can_refill(type(live[key])):
+            elif key in live and (object_ids.can_refill(kind := type(live[key])) or is_generator_type(kind)):
                 self.to_refill[place] = live[key]
         self._writable_arrays = overwriting.writable_arrays
         self._blank: dict[int, type] = {}  # The live nodes that are to be emptied and filled, with their old classes.
@@ -88,7 +89,7 @@ class _Overwriter(Builder):
             return super().node(position, make, arguments)
         if _is_blank(make, arguments) and _can_refill(live, arguments[0]):
             self._blank[identity(live)] = arguments[0]
-        else:
+        elif not is_generator_type(type(live)):  # That takes its old state as it is, for whoever is drawing from it.
             loaded = super().node(position, make, arguments)
             if not self._take_values(live, loaded, node):
                 return loaded

@@ -44,7 +44,7 @@ _ADAPTERS: tuple[tuple[str, str, Reduce, Nature], ...] = (
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", tokenizers.reduce_wrapper, "node"),
     ("tokenizers", "Tokenizer", tokenizers.reduce_tokenizer, "node"),
 )
-_KNOWN_PICKLING = ("torch.nn.modules.", "torch.optim.")
+_KNOWN_PICKLING = ("torch.nn.modules.", "torch.optim")
 _CONTAINERS: tuple[type, ...] = (
     dict,
     list,
@@ -120,6 +120,10 @@ def _rule_for(kind: type) -> Rule:
         return Rule(code.reduce_class, "constant")
     if issubclass(kind, ModuleType):
         return Rule(_reduce_imported, "constant")
+    if issubclass(kind, origins.library_class("cupy.random", "RandomState")):
+        return Rule(
+            functools.partial(_refuse, "its state lies inside cuRAND, and only its address would be kept"), "part"
+        )
     if problem := why_unstorable(kind):
         return Rule(functools.partial(_refuse, problem), "part")
     for module, name, reduce, nature in _ADAPTERS:

@@ -18,7 +18,7 @@ from .canonical import lasting_names
 from .digest import Digester
 from .generators import global_state
 from .pickling import PROTOCOL, Reduction, has_default_reduction, own_attributes, with_attributes
-from .reducer import Reducer
+from .reducer import Reducer, stays_in_place
 
 
 class NotWhole(Exception):
@@ -50,7 +50,7 @@ class Trial:
         has_setstate, findings = hasattr(kind, "__setstate__"), _FINDINGS.get(kind)
         # State that names its attributes leaves out the rest on purpose, to make them afresh. Without such state a
         # constructor may reset a counter, which only shows once it has counted, so those objects are tried each time.
-        is_named = type(state) is dict or (state is not None and not has_setstate) or modules.is_module(value)
+        is_named = type(state) is dict or (state is not None and not has_setstate) or stays_in_place(value)
         compared = [] if is_named else [name for name in names if not str(name).startswith("_")]
         if compared or not ((findings and findings.tried.issuperset(names)) or (kind, names) in self._seen):
             self._seen.add((kind, names))

@@ -1,5 +1,6 @@
 """Digesting values by their contents."""
 
+import argparse
 import collections
 import copy
 import dataclasses
@@ -217,3 +218,8 @@ def test_a_fitted_estimator_and_a_jax_tree(xp):
     jax = library("jax")
     first, again, other = ({"w": jax.numpy.full(9, n, "bfloat16"), "key": jax.random.key(0)} for n in (1, 1, 2))
     assert digest_of(first) == digest_of(again) != digest_of(other)
+
+
+@pytest.mark.parametrize("name", ["cache", "_feature_cache"])
+def test_an_attribute_of_a_namespace_counts_whatever_its_name(name):
+    assert digest_of(argparse.Namespace(**{name: "a"})) != digest_of(argparse.Namespace(**{name: "b"}))

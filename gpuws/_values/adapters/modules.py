@@ -240,7 +240,14 @@ def reduce_scaler(scaler: Any, traversal: Traversal) -> Reduction:
 @rebuilder("optimizer state")
 def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], str, bool]) -> None:
     attributes, empty, has_scheduler = state
+    # `Optimizer.__setstate__` needs `defaults`, which a wrapper may lack, and adds a key that some classes never had.
+    has_defaults, defaults = "defaults" in attributes, attributes.setdefault("defaults", {})
+    has_key = "differentiable" in defaults
     _restore(optimizer, attributes, empty, type(optimizer))
+    if not has_key:
+        defaults.pop("differentiable", None)
+    if not has_defaults:
+        vars(optimizer).pop("defaults", None)
     if has_scheduler:
         _report_steps(optimizer)
 
