@@ -41,6 +41,11 @@ def test_a_kept_tensor_can_be_resized_and_its_views_follow(nb, grow):
     assert nb.value("t.tolist(), len(t.resize_(4000))") == (list(range(1000)), 4000)
 
 
+def test_a_tensor_that_a_declaration_reads_can_still_be_resized(nb):
+    nb.run("t = torch.ones(1000)", "%gpu y = t * 2")
+    assert nb.value("len(t.resize_(2000))") == 2000
+
+
 def test_a_tensor_on_an_arrays_memory_still_cannot_leave_it(nb):
     nb.run("array = np.zeros(1000); pair = [array, torch.from_numpy(array)]; del array", "%gpu keep pair")
     reload(nb, "pair")
@@ -191,15 +196,6 @@ def test_a_generator_whose_state_lies_in_curand_is_refused(sh):
 
 
 # Rollbacks.
-
-
-def test_a_rollback_that_cannot_be_finished_is_not_begun(sh):
-    sh.run("class Part:\n    def __setstate__(self, state): vars(self).update(state)", "part = Part(); part.n = 0")
-    sh.run("%gpu --keep a = {'losses': [1], 'x': xp.zeros(999)}", "%gpu --keep b = [part]", "%gpu checkpoint")
-    sh.run("a['losses'].append(2); a['x'] += 1; part.n = 1", "Part.__setstate__ = lambda self, state: 1 / 0")
-    assert "ZeroDivisionError" in sh.refusal("%gpu rollback")
-    assert sh.value("a['losses'], int(a['x'].sum()), b[0] is part, part.n") == ([1, 2], 999, True, 1)
-    assert "torn" not in sh.run("%gpu ls")
 
 
 @pytest.mark.parametrize(

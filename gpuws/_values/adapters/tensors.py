@@ -15,7 +15,7 @@ from ..._memory import foreign
 from ..._memory.backend import Array, Layout
 from ..._process import uninterrupted
 from ..pickling import PROTOCOL, Reduction, Traversal, apply_state, rebuilder
-from ..regions import Elements, Region, place_of, view_bytes
+from ..regions import Elements, Region, extent, place_of, view_bytes
 
 _HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
 _SPARSE_PARTS = {
@@ -236,9 +236,14 @@ def elements_of(tensor: Any) -> Elements:
         torch = _torch()
         with without_overrides():
             values = tensor.detach().resolve_conj().resolve_neg()
-            if values.element_size() <= 8:
-                values = values.view(getattr(torch, f"int{8 * values.element_size()}"))
-            return foreign.as_native(values, sys.modules.get("cupy", np))
+            size = values.element_size()
+            dtype = f"int{8 * size}" if size <= 8 else "complex128"
+            if not values.is_cpu:
+                return foreign.as_native(values.view(getattr(torch, dtype)), sys.modules.get("cupy", np))
+            # `values.numpy()` would forbid resizing the tensor from then on.
+            strides = [size * stride for stride in values.stride()]
+            memory = view_bytes(values.data_ptr(), extent(values.shape, strides, size)[1], None, values)
+            return np.ndarray(tuple(values.shape), dtype, memory, 0, strides)
 
     return Elements(str(tensor.dtype), tuple(tensor.shape), read)
 
