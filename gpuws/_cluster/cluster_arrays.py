@@ -131,7 +131,7 @@ class ClusterArrays:
     def _claim(self) -> Claim:
         """Call with the lock held, and send it before letting go, so that no older claim overtakes it."""
         with self._store.transaction():
-            entries = [(entry, entry.spread) for entry in self._store.objects.all() if entry.spread]
+            entries = [(entry, entry.spread) for entry in self._store.object_entries() if entry.spread]
         arrays = {spread.id: (entry.kept, spread) for entry, spread in entries}
         self._known |= {spread.id: Leftover(entry.name, spread) for entry, spread in entries}
         self._known = {id_: each for id_, each in self._known.items() if id_ in arrays or id_ in chunk_layer.leases()}
@@ -184,9 +184,9 @@ class ClusterArrays:
         shares = next((link.shares for link in reversed(self._links) if link.client), None)
         if (shares, self._leftovers) != (self._shown, self._shown_leftovers):
             self._shown, self._shown_leftovers = shares, self._leftovers
-            self._store.objects.note_cluster_changed()
+            self._store.note_cluster_changed()
         with self._store.transaction():
-            for entry in self._store.objects.all():
+            for entry in self._store.object_entries():
                 if (
                     (spread := entry.spread)
                     and spread.checksum is not None
@@ -198,7 +198,7 @@ class ClusterArrays:
     def catch_up(self) -> None:
         if self._has_left:
             return
-        self._store.objects.retire_abandoned()
+        self._store.retire_abandoned()
         self._tend(True, 0.0)
         self._wait_for_answers(_PATIENCE_SECONDS)
         with self._lock:

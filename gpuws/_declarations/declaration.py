@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._entries.entry import Entry, Namespace, Source
-from .._entries.held_object import Lineage
+from .._entries.recording import Lineage
 from .._errors import Error
 from .._memory.backend import Backend
 from .file_reads import tidy

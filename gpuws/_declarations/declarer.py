@@ -139,7 +139,7 @@ class Declarer:
     def _standing(self, declaration: Declaration) -> dict[str, Standing]:
         standing, names = {}, declaration.entry_names
         if not declaration.fresh or declaration.is_refresh:
-            self._store.values.load(map(self._store.entry, names))
+            self._store.load(map(self._store.entry, names))
         with self._store.transaction():
             for entry in filter(None, map(self._store.entry, names)):
                 if entry.has_lost_name():
@@ -147,9 +147,9 @@ class Declarer:
                 require_same_module(entry, declaration.module)
                 if declaration.fresh and not declaration.is_refresh and entry.is_waiting:
                     continue  # Its card may be out of reach, and is not needed.
-                if entry.object:
-                    standing[entry.name] = Standing(entry, [entry.object.value()])
-                elif arrays := self._store.values.arrays_of(entry):
+                if entry.is_object:
+                    standing[entry.name] = Standing(entry, [entry.value()])
+                elif arrays := self._store.arrays_of(entry):
                     standing[entry.name] = Standing(entry, arrays)
         return standing
 

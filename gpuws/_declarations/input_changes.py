@@ -12,10 +12,9 @@ from typing import NamedTuple
 from .._entries import links
 from .._entries.contents import Contents
 from .._entries.entry import Entry, Member
-from .._entries.held_object import Recording, Undo
 from .._entries.recorder import Recorder
+from .._entries.recording import Recording, Undo
 from .._entries.store import Store
-from .._entries.stored_objects import held_by
 from .._errors import Error
 from .._process import identity
 from .._saved.checkpoints import Checkpoints
@@ -44,7 +43,7 @@ def undo_of(watched: Watched, by: str) -> tuple[Undo, ...]:
     """None is kept for an object that plain cells had modified, since that could not be undone along with it."""
     if watched.earlier is None or not watched.is_unmodified:
         return ()
-    (recording, members), wrappings = watched.earlier, len(held_by(watched.entry).lineage.wrappings)
+    (recording, members), wrappings = watched.earlier, len(watched.entry.lineage.wrappings)
     return (Undo(by, wrappings, recording.kind, base64.b64encode(recording.skeleton).decode(), _keys(members)),)
 
 
@@ -53,7 +52,7 @@ def _keys(members: list[Member]) -> list[str]:
 
 
 def _undos(entry: Entry) -> tuple[Undo, ...]:
-    return entry.object.lineage.undos if entry.object else ()
+    return entry.lineage.undos
 
 
 def _writers(entry: Entry) -> list[str]:
@@ -78,7 +77,7 @@ class InputChanges:
         """Take out of the inputs what this declaration last built into them, and say whether there was any."""
         for entry in (entry for entry in sources if entry.state == "live"):
             name = next((name for name in declaration.names if name in _writers(entry)), None)
-            if name is None and entry.object and self._undo_built_in(declaration, entry):
+            if name is None and self._undo_built_in(declaration, entry):
                 return True
             if name is not None and entry.id in self._ahead.get(name, ()) and not self._contents.is_modified(entry):
                 undo = next((undo for undo in _undos(entry) if undo.by == name), None)
@@ -90,7 +89,7 @@ class InputChanges:
         return False
 
     def _undo_built_in(self, declaration: Declaration, entry: Entry) -> bool:
-        lineage, is_own = held_by(entry).lineage, entry.name in declaration.names
+        lineage, is_own = entry.lineage, entry.name in declaration.names
         wrapping = wrapping_redone(entry, declaration) if is_own else None
         own = [undo for undo in lineage.undos if undo.by in declaration.names]
         undo = next((undo for undo in own if not is_own or undo.wrappings == wrapping), None)
@@ -124,7 +123,7 @@ class InputChanges:
 
     def _undo(self, entry: Entry, undo: Undo) -> bool:
         """The entries whose changes go with it hold no work, and are made anew when their lines run."""
-        lineage, store = held_by(entry).lineage, self._store
+        lineage, store = entry.lineage, self._store
         position = lineage.undos.index(undo)
         names = {each.by for each in lineage.undos[position:]} - {entry.name}
         changers = list(filter(None, map(store.entry, names)))
@@ -145,7 +144,7 @@ class InputChanges:
         self._checkpoints.put_back_as(entry, Recording(undo.kind, base64.b64decode(undo.skeleton)), earlier, members)
         with store.transaction():
             undone = len(lineage.wrappings) - undo.wrappings
-            store.objects.set_wrappings_ahead(entry, max(held_by(entry).wrappings_ahead - undone, 0))
+            store.set_wrappings_ahead(entry, max(entry.wrappings_ahead - undone, 0))
             self._set_writers(entry, [name for name in _writers(entry) if name not in names])
             for changer in changers:
                 if changer.is_current:
@@ -156,25 +155,25 @@ class InputChanges:
 
     def _sharers_of(self, entries: list[Entry]) -> list[Entry]:
         """The other objects that have parts of these, and so may change with them."""
-        parts = [entry.object.footprint.identities for entry in entries if entry.object and entry.object.footprint]
-        others = ((other, held_by(other).footprint) for other in self._store.objects.live() if parts)
+        parts = [entry.footprint.identities for entry in entries if entry.footprint]
+        others = ((other, other.footprint) for other in self._store.live_objects() if parts)
         return [e for e, own in others if own and e not in entries and not all(map(own.identities.isdisjoint, parts))]
 
     def watch(self, declaration: Declaration, sources: list[Entry]) -> list[Watched]:
-        entries = [e for e in sources if e.state == "live" and (e.object or e.kept) and not (e.attached or e.spread)]
+        entries = [e for e in sources if e.state == "live" and (e.is_object or e.kept) and not (e.attached or e.spread)]
         entries += [other for other in self._sharers_of(entries) if other.name not in declaration.names]
         return [
             Watched(
                 entry,
                 not self._contents.is_modified(entry, may_have_run=True),
                 self._structure(entry),
-                (entry.object.recording, _snapshots(entry.members)) if entry.object else None,
+                (entry.recording, _snapshots(entry.members)) if entry.is_object else None,
             )
             for entry in entries
         ]
 
     def _structure(self, entry: Entry) -> object:
-        link = entry.object and links.outline_of(entry.object.value())
+        link = entry.is_object and links.outline_of(entry.value())
         return link and link.parts
 
     # After it.
@@ -195,10 +194,10 @@ class InputChanges:
         for before, is_structural in changes:
             entry = before.entry
             for name in (holders := _holders(entry, results)):
-                lineage = held_by(entry).lineage
+                lineage = entry.lineage
                 changed_by = (*lineage.changed_by, name) if is_structural else lineage.changed_by
                 lineage = lineage._replace(undos=lineage.undos + undo_of(before, name), changed_by=changed_by)
-                self._store.objects.set_lineage(entry, lineage)
+                self._store.set_lineage(entry, lineage)
             if before.is_unmodified and holders:
                 self._take_as_declared(entry)
             elif before.is_unmodified:
@@ -208,7 +207,7 @@ class InputChanges:
 
     def _note_write(self, declaration: Declaration, before: Watched) -> None:
         entry, name = before.entry, declaration.entry_names[0]
-        undos = undo_of(before, name) if entry.object and self._recorder.record(entry, math.inf) else ()
+        undos = undo_of(before, name) if entry.is_object and self._recorder.record(entry, math.inf) else ()
         undos = tuple(undo for undo in undos if set(undo.buffers) <= set(_keys(entry.members)))
         if declaration.once and not undos:
             return  # Nothing would write that again, so it is work.
@@ -216,19 +215,19 @@ class InputChanges:
         if not declaration.once and entry.origin.signature and name not in _writers(entry):
             self._set_writers(entry, [*_writers(entry), name])
             if undos:
-                lineage = held_by(entry).lineage
-                self._store.objects.set_lineage(entry, lineage._replace(undos=lineage.undos + undos))
+                lineage = entry.lineage
+                self._store.set_lineage(entry, lineage._replace(undos=lineage.undos + undos))
 
     def _take_as_declared(self, entry: Entry) -> None:
-        if entry.is_current and (entry.object is None or self._recorder.record(entry, math.inf)):
+        if entry.is_current and (not entry.is_object or self._recorder.record(entry, math.inf)):
             self._contents.take_as_declared(entry)
 
 
 def _holders(entry: Entry, results: list[Result]) -> list[str]:
     """The names of the results that have parts of an entry's object."""
-    if (held := entry.object) is None:
+    if not entry.is_object:
         return []
-    own = held.footprint.identities if held.footprint else {identity(held.value())}
+    own = entry.footprint.identities if entry.footprint else {identity(entry.value())}
     linked = ((name, new) for name, new, _ in results if isinstance(new, NewObject) and new.lineage.links)
     return [name for name, new in linked if not new.housed.parts.identities.isdisjoint(own)]
 

@@ -50,7 +50,7 @@ def _require_replaceable(entry: Entry) -> None:
 
 
 def _was_declared_with_flag(entry: Entry | None) -> bool:
-    return entry is not None and entry.object is not None and entry.object.lineage.was_asked_for
+    return entry is not None and entry.lineage.was_asked_for
 
 
 def _is_superseded(entry: Entry | None) -> bool:
@@ -121,7 +121,7 @@ class Keeping:
                 self._turns.take([name], turn)
                 aliases = [other for other, value in self._surroundings.variables().items() if value is namespace[name]]
                 outcome = self._commit(self._placed(name, namespace, flags[name]), namespace)
-                if outcome.entry.object:  # If it was built anew, its other names must not be left with the old one.
+                if outcome.entry.is_object:  # If it was built anew, its other names must not be left with the old one.
                     namespace.update(dict.fromkeys(aliases, outcome.value))
             yield outcome
 
@@ -199,6 +199,6 @@ class Keeping:
 
     def _is_recorded_as(self, entry: Entry, value: object) -> bool:
         """So it is with a setting whose cell has run again since the restart."""
-        if entry.object is None or entry.members:
+        if entry.members:
             return False
-        return self._intake.take_apart(entry.name, value).skeleton == entry.object.recording.skeleton
+        return self._intake.take_apart(entry.name, value).skeleton == entry.recording.skeleton

@@ -6,12 +6,11 @@ from typing import NamedTuple
 from .._entries import links, reach
 from .._entries.contents import Contents
 from .._entries.entry import Entry, Member
-from .._entries.held_object import Lineage, Undo
 from .._entries.intake import Housed, Intake
 from .._entries.recorder import Recorder, footprint_of, recording_of
+from .._entries.recording import Lineage, Undo
 from .._entries.signature import Signature
 from .._entries.store import Store
-from .._entries.stored_objects import held_by
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import identity
@@ -33,18 +32,16 @@ class BrokenLink(NamedTuple):
 
 
 def wrapping_number(entry: Entry, text: str) -> int | None:
-    wrappings = entry.object.lineage.wrappings if entry.object else ()
+    wrappings = entry.lineage.wrappings
     return next((number for number, wrapping in enumerate(wrappings) if is_same_text(wrapping.text, text)), None)
 
 
 def wrapping_redone(entry: Entry, declaration: Declaration) -> int | None:
     """The number of the wrapping in whose place a declaration that reads its own entry stands, if any."""
-    if entry.object is None:
-        return None
     if not declaration.in_loop and (number := wrapping_number(entry, declaration.text)) is not None:
         return number
-    ahead = entry.object.wrappings_ahead
-    return len(entry.object.lineage.wrappings) - ahead if ahead else None
+    ahead = entry.wrappings_ahead
+    return len(entry.lineage.wrappings) - ahead if ahead else None
 
 
 def group_settings(inputs: dict[str, Input]) -> dict[str, str]:
@@ -54,12 +51,12 @@ def group_settings(inputs: dict[str, Input]) -> dict[str, str]:
 
 
 def lineages_of(entries: Iterable[Entry]) -> list[Lineage]:
-    return [entry.object.lineage for entry in entries if entry.object]
+    return [entry.lineage for entry in entries if entry.is_object]
 
 
 def _as_inputs(entries: Iterable[Entry]) -> dict[str, Input]:
-    live = (entry for entry in entries if entry.object and entry.state == "live")
-    return {_ENTRY + entry.name: Input(entry.name, held_by(entry).value()) for entry in live}
+    live = (entry for entry in entries if entry.is_object and entry.state == "live")
+    return {_ENTRY + entry.name: Input(entry.name, entry.value()) for entry in live}
 
 
 def _has_groups(value: object) -> bool:
@@ -69,7 +66,7 @@ def _has_groups(value: object) -> bool:
 
 def _is_made_of_parts_of(entry: Entry, value: object) -> bool:
     """Whether an input's changes are the entry's own, as when a scheduler sets the rates in an optimizer's groups."""
-    footprint = held_by(entry).footprint
+    footprint = entry.footprint
     parts = value if isinstance(value, list | tuple) and _has_groups(value) else [value]
     return footprint is not None and footprint.identities.issuperset(map(identity, parts))
 
@@ -88,9 +85,9 @@ class ObjectRules:
 
     def broken_link(self, entry: Entry, survey: Survey) -> BrokenLink | None:
         """An input that no longer consists of what the entry shares with it."""
-        if entry.object is None or not (known := entry.object.lineage.links):
+        if not (known := entry.lineage.links):
             return None
-        self._store.values.map(entry)  # A waiting entry has no addresses until it is mapped.
+        self._store.map(entry)  # A waiting entry has no addresses until it is mapped.
         lenders = (self._store.entry(key.removeprefix(_ENTRY)) for key in known if key.startswith(_ENTRY))
         for key, found in (survey.inputs | _as_inputs(filter(None, lenders))).items():
             if known.get(key, "").startswith(_VIEWS):
@@ -113,8 +110,7 @@ class ObjectRules:
 
     def _parts_of(self, entry: Entry) -> Set[int]:
         self._contents.put_together(entry)
-        held = held_by(entry)
-        return (held.footprint or self._intake.take_apart(entry.name, held.value())).identities
+        return (entry.footprint or self._intake.take_apart(entry.name, entry.value())).identities
 
     def _besides_shared(self, value: object, members: list[Member], parts: Set[int]) -> str | None:
         """A write to what two entries share is no change of input. None if `value` has none of these parts."""
@@ -123,14 +119,13 @@ class ObjectRules:
 
     def _was_mended(self, entry: Entry, key: str, link: links.Link) -> bool:
         """Whether the user has given it the input's new parameters, as by editing an optimizer's `param_groups`."""
-        held = held_by(entry)
-        own = links.outline_of(held.value())
-        if own is None or not own.parameters or links.digest_of(own.parameters) == held.lineage.links[_OWN]:
+        own = links.outline_of(entry.value())
+        if own is None or not own.parameters or links.digest_of(own.parameters) == entry.lineage.links[_OWN]:
             return False
         if not {node for node, is_trained in link.parameters if is_trained} <= {node for node, _ in own.parameters}:
             return False
-        mended = {**held.lineage.links, key: link.as_text(), _OWN: links.digest_of(own.parameters)}
-        self._store.objects.set_lineage(entry, held.lineage._replace(links=mended))
+        mended = {**entry.lineage.links, key: link.as_text(), _OWN: links.digest_of(own.parameters)}
+        self._store.set_lineage(entry, entry.lineage._replace(links=mended))
         return True
 
     # After it.
@@ -156,12 +151,11 @@ class ObjectRules:
 
     def link_anew(self, entry: Entry, inputs: dict[str, Input]) -> None:
         """Note what an entry shares with the inputs as they are now."""
-        held = held_by(entry)
-        housed = Housed(self._intake.take_apart(entry.name, held.value()), entry.members, {})
-        new = NewObject(held.value(), housed, held.lineage._replace(links={}))
+        housed = Housed(self._intake.take_apart(entry.name, entry.value()), entry.members, {})
+        new = NewObject(entry.value(), housed, entry.lineage._replace(links={}))
         lineage = self._lineage(entry.name, new, inputs, group_settings(inputs))
         # What it holds now says nothing of what it was made from.
-        self._store.objects.set_lineage(entry, lineage._replace(has_computed_data=held.lineage.has_computed_data))
+        self._store.set_lineage(entry, lineage._replace(has_computed_data=entry.lineage.has_computed_data))
 
     def _lineage(self, name: str, new: NewObject, inputs: dict[str, Input], settings: dict[str, str]) -> Lineage:
         lineage = self._linked(new, inputs, settings)
@@ -175,10 +169,10 @@ class ObjectRules:
         spans, identities = {member.span for member in new.housed.members}, new.housed.parts.identities
         return _as_inputs(
             entry
-            for entry in self._store.objects.live()
+            for entry in self._store.live_objects()
             if entry.name != name
             and (
-                identity(held_by(entry).value()) in identities
+                identity(entry.value()) in identities
                 or any(member.span in spans and not member.is_borrowed for member in entry.members)
             )
         )
@@ -207,7 +201,7 @@ class ObjectRules:
 
     def _is_object_entry(self, key: str) -> bool:
         entry = self._store.entry(key.removeprefix(_ENTRY) if key.startswith(_ENTRY) else root_of(key))
-        return entry is not None and entry.object is not None and not entry.has_lost_name()
+        return entry is not None and entry.is_object and not entry.has_lost_name()
 
     def _has_computed_data(self, new: NewObject, inputs: list[object]) -> bool:
         """Zeros, an optimizer's first state and new parameters owe nothing to the values in the shared buffers."""
@@ -224,24 +218,24 @@ class ObjectRules:
     def wrapped_entry(self, result: Result) -> Entry | None:
         """The entry of the same name, if the new object contains its object, as a compiled module does."""
         old, new = self._store.entry(result.name), result.content
-        if old is None or old.object is None or not old.is_bound() or not isinstance(new, NewObject):
+        if old is None or not old.is_object or not old.is_bound() or not isinstance(new, NewObject):
             return None
-        contains = identity(old.object.value()) in new.housed.parts.identities
+        contains = identity(old.value()) in new.housed.parts.identities
         return old if contains and old.origin.signature is not None else None
 
     def wrap(
         self, entry: Entry, result: Result, signature: Signature, undos: tuple[Undo, ...], declaration: Declaration
     ) -> Outcome:
         """The entry takes the new object, and keeps its earlier declarations."""
-        store, earlier, new = self._store, held_by(entry).lineage, result.content
+        store, earlier, new = self._store, entry.lineage, result.content
         assert isinstance(new, NewObject)
         wrappings = (*(wrapping for wrapping in earlier.wrappings if wrapping.text != signature.text), signature)
         lineage = earlier._replace(pristine=new.lineage.pristine, wrappings=wrappings, undos=earlier.undos + undos)
         recording, footprint = recording_of(new.value, new.housed), footprint_of(new.housed)
         with store.transaction():
-            store.objects.set_value(entry, new.value)
-            store.objects.record(entry, recording, new.housed.members, footprint)
-            store.objects.set_lineage(entry, lineage)
+            store.set_value(entry, new.value)
+            store.record(entry, recording, new.housed.members, footprint)
+            store.set_lineage(entry, lineage)
             store.take(entry, declaration.namespace)
             if declaration.keep:
                 store.set_kept(entry, True)
@@ -250,14 +244,14 @@ class ObjectRules:
         return Outcome(entry, new.value, "wrapped", result.warnings)
 
     def replace_wrapping(self, entry: Entry, number: int, signature: Signature) -> None:
-        lineage = held_by(entry).lineage
+        lineage = entry.lineage
         wrappings = (*lineage.wrappings[:number], signature, *lineage.wrappings[number + 1 :])
-        self._store.objects.set_lineage(entry, lineage._replace(wrappings=wrappings))
+        self._store.set_lineage(entry, lineage._replace(wrappings=wrappings))
 
     def pass_declaration(self, entry: Entry, text: str) -> list[str]:
         """Note which of a reused entry's declarations has run, and return what the status should say of that."""
-        if entry.object is None or not (wrappings := entry.object.lineage.wrappings):
+        if not (wrappings := entry.lineage.wrappings):
             return []
         number = wrapping_number(entry, text)
-        self._store.objects.set_wrappings_ahead(entry, len(wrappings) - (0 if number is None else number + 1))
+        self._store.set_wrappings_ahead(entry, len(wrappings) - (0 if number is None else number + 1))
         return [f"as `{wrappings[-1].text:.60}` left it"] if number is None else []

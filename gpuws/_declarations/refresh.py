@@ -154,7 +154,7 @@ class Refresher:
             watch=watch,
             fresh=fresh,
             is_refresh=True,
-            as_object=bool(entry.object and entry.object.lineage.was_asked_for),
+            as_object=entry.lineage.was_asked_for,
             on_cluster=entry.spread is not None,
         )
         return [Refreshed(outcome.entry, outcome.status) for outcome in self._declarer.declare(declaration)]

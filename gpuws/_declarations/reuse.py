@@ -74,7 +74,7 @@ class Reuser:
         for entry in entries:
             self._contents.put_together(entry)
         for entry in entries:
-            if entry.object is not None and wrapping is None:
+            if entry.is_object and wrapping is None:
                 self._objects.link_anew(entry, before.inputs_now())
             self._contents.take_as_modified(entry)
         lineages = object_rules.lineages_of(entries)
@@ -107,12 +107,12 @@ class Reuser:
     ) -> Outcome | None:
         store, status = self._store, "reattached" if entry.is_waiting else "reused"
         moves = declaration.device is not None and entry.device() not in (None, declaration.device)
-        if moves and entry.object:
+        if moves and entry.is_object:
             raise Error(f"{entry.name} is an object, which --device cannot move. Use its own means, such as .to().")
         if declaration.namespace is not None:  # Only now is it known that this array is not being replaced.
             self._parking.unpark_if_easy([entry])
         # The API prints no status, and a rescued array that gets this far has been checked.
-        was_checked = entry.is_waiting and entry.rescued and not entry.kept and not entry.object
+        was_checked = entry.is_waiting and entry.rescued and not entry.kept and not entry.is_object
         may_be_modified = moves or entry.torn or (declaration.namespace is not None and not was_checked)
         modified = may_be_modified and self._contents.is_modified(entry)
         notes = ["modified; --fresh resets", *notes] if modified else notes
@@ -123,7 +123,7 @@ class Reuser:
         notes += self._objects.pass_declaration(entry, declaration.text)
         warnings = (torn.notice(store, entry),) if entry.torn and modified and entry.is_waiting else ()
         is_first = object_rules.wrapping_number(entry, declaration.text) is None
-        question = entry.origin.question if entry.object and entry.object.wrappings_ahead else None  # It may be theirs.
+        question = entry.origin.question if entry.wrappings_ahead else None  # It may be theirs.
         origin = origin._replace(once=declaration.once if is_first else origin.once, question=question)
         if moves:
             status = with_notes(f"{status} (moved to device {declaration.device})", notes)
@@ -146,7 +146,7 @@ class Reuser:
 
     def _move(self, declaration: Declaration, entry: Entry, origin: Origin, modified: bool, status: str) -> Outcome:
         assert declaration.device is not None
-        names, values = [entry.name], [self._store.values.value_of(entry)]
+        names, values = [entry.name], [self._store.value_of(entry)]
         results = self._placer.run(declaration.device, lambda p: self._results.place(p, declaration, names, values))
         return self._results.commit(declaration, results, origin, names if modified else [], None, status)[0]
 

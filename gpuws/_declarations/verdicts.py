@@ -8,7 +8,6 @@ from .._entries.contents import Contents
 from .._entries.entry import Entry, Namespace, OutOfDate
 from .._entries.signature import Signature
 from .._entries.store import Store
-from .._entries.stored_objects import held_by
 from .._memory import foreign
 from .._memory.backend import Array
 from .._memory.ranges import Ranges
@@ -45,7 +44,7 @@ class Verdict(NamedTuple):
 def signature_for(entry: Entry, declaration: Declaration) -> Signature | None:
     """The entry's record of this declaration, if it is one that wrapped the entry, or else that of its first."""
     number = object_rules.wrapping_number(entry, declaration.text)
-    return entry.origin.signature if number is None else held_by(entry).lineage.wrappings[number]
+    return entry.origin.signature if number is None else entry.lineage.wrappings[number]
 
 
 def _has_text(entry: Entry, declaration: Declaration) -> bool:
@@ -164,8 +163,8 @@ class Judge:
             return f"--cluster was {'added' if declaration.on_cluster else 'taken away'}"
         if entry.out_of_date == OutOfDate(CAME_OUT_DIFFERENTLY):
             return CAME_OUT_DIFFERENTLY
-        if entry.object is not None:
-            was_taken_away = entry.object.lineage.was_asked_for and not declaration.as_object
+        if entry.is_object:
+            was_taken_away = entry.lineage.was_asked_for and not declaration.as_object
             return "--object was taken away" if was_taken_away and self._needs_flag(declaration, entry) else None
         if declaration.as_object:
             return "--object was added"
@@ -180,7 +179,7 @@ class Judge:
         if declaration.namespace is not None and declaration.source is None:
             return True
         self._contents.put_together(entry)
-        return conversion.becomes_arrays(held_by(entry).value())
+        return conversion.becomes_arrays(entry.value())
 
     def _other_name(self, standing: Standing, namespace: Namespace) -> str | None:
         """Another declared name that is bound to this entry's array. Reusing it would alias the two."""
@@ -201,6 +200,8 @@ def _reads_itself(standing: dict[str, Standing], survey: Survey) -> frozenset[st
     read = {root_of(key) for key in survey.own_keys if key in survey.inputs}
     names = {name for name, each in standing.items() if each.entry.is_bound() and name in read}
     if arrays := [each.value for each in survey.readings.values() if foreign.family_of(type(each.value))]:
-        spans = ((m.span, name) for name, s in standing.items() if not s.entry.object for m in s.entry.live_members())
+        spans = (
+            (m.span, name) for name, s in standing.items() if not s.entry.is_object for m in s.entry.live_members()
+        )
         names.update(filter(None, map(Ranges((span.address, span.nbytes, name) for span, name in spans).match, arrays)))
     return frozenset(names)

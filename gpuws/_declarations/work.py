@@ -33,7 +33,7 @@ class Work:
 
     def _may_be_modified(self, entry: Entry) -> bool:
         """A write may still be queued on another stream, which a checksum would not wait for."""
-        self._store.values.map(entry)
+        self._store.map(entry)
         is_idle = self._backend().wait_idle(entry.device() or 0, _IDLE_WAIT_SECONDS)
         return not is_idle or self._contents.is_modified(entry)
 
@@ -42,7 +42,7 @@ class Work:
         if verdict.reason is not None or not (verdict.doubt or verdict.other_draw):
             return verdict.reason
         dependants = self._declared_from(entries)
-        holders = [other for other in dependants if other.object and other.object.lineage.links]
+        holders = [other for other in dependants if other.lineage.links]
         if verdict.doubt and not any(map(self.is_in, [*entries, *holders])):
             return verdict.doubt
         is_built_on = any(map(self._may_be_modified, entries)) or any(map(self.is_in, dependants))
@@ -52,7 +52,7 @@ class Work:
         """However indirectly. An entry that is evaluated only once depends on nothing, unless it holds their parts."""
         readers: dict[str, list[Entry]] = {}
         for entry in self._store.current():
-            if not entry.has_lost_name() and (not entry.origin.once or (entry.object and entry.object.lineage.links)):
+            if not entry.has_lost_name() and (not entry.origin.once or entry.lineage.links):
                 for name, _ in entry.origin.reads:
                     readers.setdefault(name, []).append(entry)
         found = list(seen := dict.fromkeys(entries))
@@ -64,15 +64,15 @@ class Work:
 
     def line_to_free(self, entries: list[Entry], declaration: Declaration) -> str:
         """It names what was declared from them, and the inputs that they were built into, so that it is typed once."""
-        names = {entry.name for entry in entries if entry.object and entry.object.lineage.links}
-        inputs = [e for e in self._store.objects.all() if e.object and not names.isdisjoint(e.object.lineage.changers)]
+        names = {entry.name for entry in entries if entry.lineage.links}
+        inputs = [e for e in self._store.object_entries() if not names.isdisjoint(e.lineage.changers)]
         first = list(dict.fromkeys([*inputs, *entries]))
         return line_for("free", [*first, *self._declared_from(first)], declaration)
 
     def require_whole(self, entries: list[Entry], declaration: Declaration) -> None:
         """Refuse to hand out or to destroy what a crash may have left half written."""
         for entry in entries:
-            is_doubtful = entry.torn or not entry.object  # Of an object it is known whether it was in use.
+            is_doubtful = entry.torn or not entry.is_object  # Of an object it is known whether it was in use.
             is_rescued = entry.is_waiting and entry.rescued and not entry.kept
             if is_rescued and is_doubtful and self._contents.is_modified(entry):
                 problem = f"{entry.name} was rescued from a crash and had been modified, so it may be half-written."

@@ -20,10 +20,9 @@ from .._units import GiB, MiB, format_size
 from .._values.buffers import Buffer
 from .._values.skeleton import Parts, Unstorable, put_together, take_apart
 from .entry import Member
-from .held_object import BufferFacts, CopyKey
 from .ladder import Ladder, Need
+from .recording import BufferFacts, CopyKey
 from .store import Store
-from .stored_objects import held_by
 
 # Buffers move in batches, each to one block. A batch is on the device twice while it moves, so it is a small
 # part of the object; and it is not tiny, as each block costs a descriptor and is rounded up to whole pages.
@@ -148,9 +147,8 @@ class Intake:
         entry, groups = self._store.entry(name), dict[tuple[bool, bool], list[Buffer]]()
         places = {member.key for member in entry.members} if entry and buffers else ()
         for buffer in buffers:
-            groups.setdefault((bool(places) and buffer.path in places, buffer.nbytes <= LARGEST_SMALL), []).append(
-                buffer
-            )
+            is_replacement = bool(places) and buffer.path in places
+            groups.setdefault((is_replacement, buffer.nbytes <= LARGEST_SMALL), []).append(buffer)
         return groups.values()
 
     def _empty_caches(self, buffers: Sequence[Buffer]) -> None:
@@ -222,7 +220,7 @@ class Intake:
 
     def _copies_of_others(self) -> dict[CopyKey, Span]:
         """Entries that share a buffer share its copy too."""
-        footprints = (held_by(entry).footprint for entry in self._store.objects.live())
+        footprints = (entry.footprint for entry in self._store.live_objects())
         return {key: span for each in filter(None, footprints) for key, span in each.copies.items() if key[0] > 0}
 
 

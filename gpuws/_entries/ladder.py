@@ -98,7 +98,7 @@ class Ladder:
     def unpark(self, entries: list[Entry]) -> list[Block]:
         """Bring entries back, parking others if need be, and return the blocks that moved."""
         for entry in entries:
-            self._store.values.map(entry)
+            self._store.map(entry)
         self._store.note_use(entries)
         wanted, moved = frozenset(block for entry in entries for block in entry.blocks()), []
         for entry in entries:

@@ -39,8 +39,8 @@ def _keep_all(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace) -> None:
     for entry in live:
         if entry.attached:
             skipped[entry.name] = f"it is attached from {entry.attached.place}"
-        elif entry.object and entry.object.unrecorded:
-            skipped[entry.name] = f"it is kept only as last recorded, since {entry.object.unrecorded}"
+        elif entry.unrecorded:
+            skipped[entry.name] = f"it is kept only as last recorded, since {entry.unrecorded}"
     kept = sorted((entry for entry in live if entry.name not in skipped), key=Entry.nbytes, reverse=True)
     _show_kept(runtime, kept)
     if session.replaced:

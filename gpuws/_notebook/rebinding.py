@@ -46,7 +46,7 @@ class RebindingNotices:
 
     def _tell_of_rebound_array(self, entry: Entry) -> None:
         name, kind = entry.name, type(entry.variable_value())
-        if entry.object:
+        if entry.is_object:
             return
         if entry.kept and not entry.is_bound() and (foreign.family_of(kind) or (entry.is_dict and kind is dict)):
             self._tell_once(
@@ -67,9 +67,9 @@ class RebindingNotices:
 
 def _holds_another_object(entry: Entry) -> bool:
     """Whether a kept object's variable has been given another value of the same type."""
-    if not (entry.object and entry.kept and entry.variable and entry.name in entry.variable.namespace):
+    if not (entry.is_object and entry.kept and entry.variable and entry.name in entry.variable.namespace):
         return False
-    return not entry.is_bound() and type(entry.variable_value()).__name__ == entry.object.recording.kind
+    return not entry.is_bound() and type(entry.variable_value()).__name__ == entry.recording.kind
 
 
 def _needs_object_flag(value: object) -> bool:

@@ -77,7 +77,7 @@ class Sweeper:
 
         After a cell, it is given the names in its text, and its result or error.
         """
-        self._store.objects.retire_abandoned()
+        self._store.retire_abandoned()
         with self._lock:
             self._due |= self._new_suspects(named)
             if self._held and left_behind:
@@ -125,7 +125,7 @@ class Sweeper:
         if entry.has_lost_name():
             return {member: entry for member in entry.live_members() if can_be_found(entry, member)}
         # These arrays have no variable of their own, whose deletion would show that they were dropped.
-        if not entry.is_held and (entry.is_dict or (entry.variable is None and not entry.object)):
+        if not entry.is_held and (entry.is_dict or (entry.variable is None and not entry.is_object)):
             self._due |= dict.fromkeys(entry.live_members(), entry)
         return {}
 

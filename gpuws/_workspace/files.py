@@ -121,12 +121,11 @@ def _to_save(name: str, value: Any) -> dict[Key, Array]:
 def save_buffers(path: str, entry: Entry, compress: bool) -> int:
     """Save an object's buffers under their paths. The object need not be one that can still be put together."""
     runtime = the_runtime()
-    assert entry.object is not None
     refuse_on_cluster([entry], "saved")
-    if entry.object.recording.kind in ("dict", "OrderedDict", "Tensor"):
+    if entry.recording.kind in ("dict", "OrderedDict", "Tensor"):
         with contextlib.suppress(Error):
             runtime.contents.put_together(entry)
-    value = entry.object.value()
+    value = entry.value()
     items = list(value.values()) if isinstance(value, Mapping) else [value]
     # A state dict is saved by its own keys and shapes, to be loaded again.
     if items and all(map(tensors.is_tensor, items)):
@@ -134,7 +133,7 @@ def save_buffers(path: str, entry: Entry, compress: bool) -> int:
     if entry.state == "live":
         runtime.recorder.record(entry, math.inf)
     arrays: dict[Key, Array] = {}
-    for member, memory in zip(entry.members, runtime.store.values.arrays_of(entry) or (), strict=True):
+    for member, memory in zip(entry.members, runtime.store.arrays_of(entry) or (), strict=True):
         assert member.buffer is not None
         dtype = as_dtype(member.buffer.dtype)
         if is_float8(dtype) and not isinstance(memory, np.ndarray):  # CuPy has no such dtype.

@@ -71,7 +71,7 @@ def copied_buffers(name):
 def recorded_bytes(name):
     """An object's buffers as a restart would find them, by path."""
     found = entry(name)
-    return dict(zip((member.key for member in found.members), _runtime().store.values.arrays_of(found), strict=True))
+    return dict(zip((member.key for member in found.members), _runtime().store.arrays_of(found), strict=True))
 
 
 def interrupt_move(after):

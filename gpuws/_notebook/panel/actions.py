@@ -110,7 +110,7 @@ class Actions:
         variables = self._runtime.surroundings.variables()
         if entry.name in variables and not entry.is_value(variables[entry.name]):
             raise Error(f"The name {entry.name} is in use. %gpu restore {as_word(entry.name)} overwrites it.")
-        is_doubtful = entry.torn or (entry.is_waiting and entry.rescued and not entry.object)
+        is_doubtful = entry.torn or (entry.is_waiting and entry.rescued and not entry.is_object)
         self._ws.restore(entry.name)
         return f"Restored {entry.name}{', which may be half-written' if is_doubtful else ''}."
 

@@ -37,12 +37,12 @@ def contents_of(runtime: Runtime, row: str) -> RowContents:
             raise Error(GONE)
         return RowContents([array])
     store = runtime.store
-    store.values.load([entry_of(store, row)])
+    store.load([entry_of(store, row)])
     with store.transaction():
         entry = entry_of(store, row)
-        memories = store.values.arrays_of(entry) or []
-        arrays = dict(zip(entry.members if entry.object else entry.live_members(), memories, strict=False))
-        member = None if entry.object else _member(entry, row)
+        memories = store.arrays_of(entry) or []
+        arrays = dict(zip(entry.members if entry.is_object else entry.live_members(), memories, strict=False))
+        member = None if entry.is_object else _member(entry, row)
     if not arrays or (member is not None and member not in arrays):
         raise Error(f"{entry.name} has no buffers." if entry.is_current and not entry.members else GONE)
     return _buffers(entry, arrays, row) if member is None else RowContents([arrays[member]])

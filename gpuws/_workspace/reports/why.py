@@ -32,7 +32,7 @@ _NOT_FOUND = (
 
 
 def _entry_as_holder(entry: Entry) -> Holder:
-    kind = entry.object.recording.kind if entry.object else "array"
+    kind = entry.recording.kind or "array"
     state = "waiting " if entry.is_waiting else "kept " if entry.kept else ""
     release = f"del {entry.name}" if entry.is_bound() and not entry.is_held else f"%gpu free {as_word(entry.name)}"
     return named_holder(entry.name, f"{with_article(state + kind)} that shares its memory", release)
@@ -160,15 +160,15 @@ class Why:
         title = f"{printable(entry.name)} ({format_size(entry.nbytes())}{f', {state}' if state else ''})"
         title = cluster_rows.title(entry.name, entry.spread, self._surroundings.cluster) if entry.spread else title
         members = [member for member in entry.live_members() if entry.is_current or not member.is_borrowed]
-        if not members and not (entry.object and entry.is_current):
+        if not members and not (entry.is_object and entry.is_current):
             return Explanation(f"{title} is pending: it goes back when earlier device work ends.")
         holders = [holder for member in members for holder in found.get(member, ())]
         if entry.is_dict and entry.is_bound():  # One line for the variable, rather than one for each member.
             own = named_holder(entry.name, "the dict", f"del {entry.name}")
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
-        holders = condensed(holders, of_object=entry.object is not None)
-        if entry.object and entry.is_bound() and all(holder.path != entry.name for holder in holders):
-            kind = "Dask array" if entry.spread else entry.object.recording.kind
+        holders = condensed(holders, of_object=entry.is_object)
+        if entry.is_object and entry.is_bound() and all(holder.path != entry.name for holder in holders):
+            kind = "Dask array" if entry.spread else entry.recording.kind
             own = named_holder(entry.name, with_article(kind), f"del {entry.name}")
             holders = [own, *(holder for holder in holders if holder.root != entry.name or holder.module)]
         for sharer in dict.fromkeys(holder for member in members for holder in sharers.get(member, ())):
