@@ -55,6 +55,9 @@ class Ledger:
         """Oldest first."""
         return sorted(self._checkpoints, key=operator.attrgetter("born"))
 
+    def users_checkpoints(self) -> list[Entry]:
+        return [entry for entry in self.checkpoints() if entry.checkpoint and not entry.checkpoint.is_automatic]
+
     def object_entries(self) -> list[Entry]:
         return list(self._objects)
 

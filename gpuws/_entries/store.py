@@ -214,7 +214,7 @@ class Store(Ledger):
             member.held = None
         self._housekeeper.wake()
 
-    def record(self, entry: Entry, recording: Recording, members: list[Member], footprint: Footprint) -> None:
+    def record(self, entry: Entry, recording: Recording, members: list[Member], footprint: Footprint | None) -> None:
         """Replace what a restart would bring back. `members` may include the entry's present ones."""
         with self.lock.held():
             if not entry.is_current:

@@ -10,7 +10,7 @@ TORN = "possibly torn: the kernel died in a cell that used it, and what that cel
 
 
 def notice(store: Store, entry: Entry) -> str:
-    copies = (each.checkpoint for each in reversed(store.checkpoints()) if each.checkpoint)
+    copies = (each.checkpoint for each in reversed(store.users_checkpoints()) if each.checkpoint)
     newest = next((copy for copy in copies if any(saved.name == entry.name for saved in copy.entries)), None)
     if newest is None:
         return f"{TORN}; it has no checkpoint, and %gpu restore {as_word(entry.name)} accepts it as it is"

@@ -107,12 +107,12 @@ def torch_headroom(device: int) -> int:
     return int(reserved["peak"] - reserved["current"])
 
 
-def torch_has_run_out(device: int) -> bool:
-    """Whether PyTorch has raised an out-of-memory error, even one that was caught."""
+def torch_failures(device: int) -> int:
+    """How many out-of-memory errors PyTorch has raised, including those that were caught."""
     torch_cuda = _torch_cuda()
     if torch_cuda is None or torch_hides_its_use():
-        return False
-    return bool(torch_cuda.memory_stats_as_nested_dict(device)["num_ooms"])
+        return 0
+    return int(torch_cuda.memory_stats_as_nested_dict(device)["num_ooms"])
 
 
 def torch_has_graphs() -> bool:

@@ -20,7 +20,7 @@ from .._workspace.runtime import Runtime
 from . import history, jupyter_kernel
 from .callers import notebook_frames
 from .cell_text import all_names, names_in_reach, used_names
-from .pytorch_out_of_memory import explain_and_release
+from .out_of_memory import explain_and_release
 from .sweeper import Sweeper
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 5.0
@@ -97,7 +97,7 @@ class Notebook(Frontend):
         )
 
     def _tell_of_copies(self) -> None:
-        if copies := [entry for entry in self._store.checkpoints() if entry.is_waiting]:
+        if copies := [entry for entry in self._store.users_checkpoints() if entry.is_waiting]:
             self.say(f"{plain_text.checkpoint_text(describe_checkpoint(copies[-1]))}. %gpu rollback goes back to it.")
         for line in on_disk.offers(self._runtime.settings, self._store):
             self.say(printable(line))

@@ -13,7 +13,7 @@ import numpy as np
 from .._declarations.results import Outcome
 from .._entries import foreign_entries, out_of_date
 from .._entries.entry import Entry, Member, Namespace, Origin, OutOfDate, refuse_on_cluster, spans_of
-from .._entries.held_object import Lineage
+from .._entries.recording import Lineage
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
 from .._entries.surroundings import Surroundings
@@ -90,7 +90,7 @@ class Attacher:
         self._require_visible(borrowing)
         borrowing.begin(self._reader_name(), name)
         members = self._mapped(borrowing)
-        value, members = self._object_on(borrowing, members) if source.object else (None, members)
+        value, members = self._object_on(borrowing, members) if source.is_object else (None, members)
         recording, lineage = source.recording._replace(skeleton=b""), Lineage(time.time() if source.is_object else 0.0)
         origin = Origin(None, "__main__", self._surroundings.frontend.cell)
         entry = Entry(name, members, origin, recording, lineage, attached=borrowing.facts, torn=borrowing.is_torn)
@@ -116,7 +116,7 @@ class Attacher:
         with self._store.transaction():
             entry = self._store.entry(name)
             earlier = next((each.borrowing for each in self._followed if each.entry is entry), None)
-            if entry is None or earlier is None or entry.object or entry.incomplete or earlier.change is not None:
+            if entry is None or earlier is None or entry.is_object or entry.incomplete or earlier.change is not None:
                 return None
             if not earlier.is_loan_of(borrowing) or entry.altered_dict() is not None:
                 return None
@@ -160,8 +160,8 @@ class Attacher:
 
     def _object_on(self, borrowing: Borrowing, members: list[Member]) -> tuple[object, list[Member]]:
         """The object, and the members that it lies on."""
-        assert borrowing.entry.object is not None
-        blocks, skeleton = self._store.blocks, borrowing.entry.object.recording.skeleton
+        assert borrowing.entry.is_object
+        blocks, skeleton = self._store.blocks, borrowing.entry.recording.skeleton
         memories = [blocks.bytes_of(member) for member in members]
         roles = [member.buffer.role if member.buffer else "data" for member in members]
         try:
@@ -204,7 +204,7 @@ class Attacher:
 
     def _note(self, entry: Entry, borrowing: Borrowing) -> list[str]:
         mark = _mark_of(borrowing)
-        if mark is None and entry.object:  # Something here may have marked it, and only attaching again mends that.
+        if mark is None and entry.is_object:  # Something here may have marked it, and only attaching again mends that.
             mark = entry.out_of_date
         if entry.attached == borrowing.facts and (entry.out_of_date == mark or not entry.is_current):
             return []

@@ -27,7 +27,7 @@ class Overtaken(Exception):
 def _essence(entry: Entry) -> object:
     """All that a reader took from an entry, but for the contents of its memory."""
     places = [(m.key, m.span.block.id, m.span.offset, m.start, m.layout.nbytes) for m in entry.members]
-    return places, descriptions.skeleton_of(entry)
+    return places, entry.recording.skeleton
 
 
 class Borrowing:

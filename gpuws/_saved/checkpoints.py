@@ -1,35 +1,32 @@
-"""Taking checkpoints, finding them by label, and dropping them.
+"""Taking checkpoints, finding them by label, putting them back, and dropping them.
 
-A label has at most two: the newest, and the one before it as `LABEL~1`. A new copy is written over the older of these,
-which has left the keeper by then, so that a crash at any moment leaves the newer one whole.
+A label of the user's has at most two: the newest, and the one before it as `LABEL~1`. A new copy is written over the
+older of these, which has left the keeper by then, so that a crash at any moment leaves the newer one whole.
 """
 
+import contextlib
 import dataclasses
 import threading
-import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from .._entries.entry import Checkpoint, Entry, Member, spans_of
-from .._entries.held_object import Lineage, Recording
-from .._entries.intake import Memory
-from .._entries.settings import WorkspaceSettings
+from .._entries.entry import Checkpoint, Entry, Member, Namespace
+from .._entries.recording import Lineage, Recording
 from .._entries.store import Store
 from .._entries.surroundings import Surroundings
 from .._errors import Error, UnknownName, suggestion
-from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import renew_at_fork
 from .._units import as_word, format_list
 from .._values.generators import global_state
-from .capture import Capturer
-from .non_finite import non_finite_in
+from .._values.header import header_of
+from .capture import GRADIENTS, Capturer, Survey
 from .put_back import PutBack, Returned
-from .room import Room
-from .saved import copy_spans, saved_copy, with_sharers_among
+from .room import Room, Where
+from .saved import saved_copy, with_sharers_among
+from .saver import EARLIER, Saver, checksums_of, label_of
 
 DEFAULT_LABEL = "latest"
-EARLIER = "~1"
 
 _SET_ASIDE = "~aside"  # It follows the name of the entry. No label of the user's has a tilde.
 _LONGEST_LABEL = 100
@@ -52,17 +49,48 @@ def checked_label(label: object) -> str:
     return label
 
 
+def choose_saved(entries: list[Entry], names: Sequence[object], where: str) -> list[Entry]:
+    """The named ones, or else all, with those that share with them, and their gradients."""
+    values = [entry for entry in entries if not entry.name.startswith(GRADIENTS)]
+    known = [entry.name for entry in values]
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            hint = suggestion(str(name), known)
+            raise UnknownName(f"{where} has no {name!s:.100}.{hint} It has {format_list(known, 10) or 'nothing'}.")
+    chosen = with_sharers_among((entry for entry in values if not names or entry.name in names), values)
+    gradients = {GRADIENTS + entry.name for entry in chosen}
+    return chosen + [entry for entry in entries if entry.name in gradients]
+
+
+def _refuse_torn(entries: list[Entry]) -> None:
+    if torn := [entry.name for entry in entries if entry.torn]:
+        raise Error(
+            f"{format_list(torn)} may be torn, as the kernel died in a cell that used it, so no checkpoint "
+            f"was taken. %gpu rollback goes back to the last one; "
+            f"%gpu restore {' '.join(map(as_word, torn[:5]))} accepts it as it is."
+        )
+
+
+def _refuse_writable_files(entries: list[Entry]) -> None:
+    for entry in entries:
+        if files := header_of(entry.recording.skeleton).writable_files:
+            raise Error(
+                f"{entry.name} maps {files[0]} for writing, and a rollback could not undo changes to that file, so no "
+                'checkpoint was taken. Open it with mode="r", hold np.array(...) of it, or name only other entries.'
+            )
+
+
 class Checkpoints:
     def __init__(
         self,
-        settings: WorkspaceSettings,
         store: Store,
         backend: LazyBackend,
         surroundings: Surroundings,
+        room: Room,
         capturer: Capturer,
         put_back: PutBack,
     ) -> None:
-        self.room = Room(settings, store.blocks, backend)
+        self.room = room
         self._store = store
         self._backend = backend
         self._surroundings = surroundings
@@ -71,150 +99,173 @@ class Checkpoints:
         self._turn = threading.RLock()
         renew_at_fork(self, "_turn")
 
-    def find(self, label: str) -> Entry | None:
-        return next((entry for entry in self._store.checkpoints() if checkpoint_in(entry).label == label), None)
+    def tend(self) -> None:
+        """Call it where the user's finalizers may run."""
+        self._capturer.forget_replaced(self._surroundings.frontend.namespace or {})
+        self.room.forget_errors_if_empty()
 
-    def require(self, label: object) -> Entry:
+    # Finding them.
+
+    def all(self) -> list[Checkpoint]:
+        """Oldest first, with the automatic ones, and those that are waiting on disk."""
         self._store.refresh()
-        if (entry := self.find(label) if isinstance(label, str) else None) is None:
-            labels = [checkpoint_in(entry).label for entry in self._store.checkpoints()]
-            known = f"There are: {format_list(labels, 10)}." if labels else "%gpu checkpoint takes one."
-            raise UnknownName(f"No checkpoint is called {label!s:.100}.{suggestion(str(label), labels)} {known}")
-        return entry
+        return list(map(checkpoint_in, self._store.checkpoints()))
+
+    def find(self, label: str) -> Checkpoint | None:
+        return next((checkpoint for checkpoint in self.all() if checkpoint.label == label), None)
+
+    def _entries(self, *labels: object) -> list[Entry]:
+        return [entry for entry in self._store.checkpoints() if label_of(entry) in labels]
+
+    def require(self, label: object) -> Checkpoint:
+        """One of the user's."""
+        known = {checkpoint.label: checkpoint for checkpoint in self.all() if not checkpoint.is_automatic}
+        if not isinstance(label, str) or label not in known:
+            remedy = f"There are: {format_list(list(known), 10)}." if known else "%gpu checkpoint takes one."
+            raise UnknownName(f"No checkpoint is called {label!s:.100}.{suggestion(str(label), known)} {remedy}")
+        return known[label]
+
+    def _mapped(self, label: str) -> tuple[Checkpoint, object]:
+        """The checkpoint in memory, and what keeps that alive in case another thread drops it."""
+        self._store.load(self._entries(label))
+        with self._store.transaction():
+            for entry in self._entries(label):
+                self._store.map(entry)
+                return checkpoint_in(entry), [member.held for member in entry.members]
+        raise UnknownName(f"The checkpoint {label} has been dropped.")
+
+    # Taking them.
+
+    def saver(self, where: Where = "RAM") -> Saver:
+        """For a series of automatic checkpoints."""
+        cell = lambda: self._surroundings.frontend.cell  # noqa: E731
+        return Saver(self._store, self._backend, self._capturer, self.room, self._turn, cell, where)
+
+    def with_sharers(self, entries: Iterable[Entry]) -> list[Entry]:
+        return self._capturer.with_sharers(entries)
+
+    def require_room(self, nbytes: int) -> None:
+        """Raise `OutOfMemory` unless automatic checkpoints may take so much more."""
+        self.room.require_ram(nbytes)
+
+    def survey(self, entries: list[Entry], variables: Mapping[str, object] = {}) -> Survey:
+        """What an automatic checkpoint of these would hold. Nothing is copied."""
+        return self._capturer.survey(self._capturer.capture(entries, variables, is_automatic=True))
+
+    def digests_in(self, label: str) -> dict[str, str]:
+        """Like those of a survey. Empty for a checkpoint from another backend."""
+        checkpoint, _ = self._mapped(label)
+        is_known = len(checksums := checksums_of(checkpoint)) == len(self._entries(label)[0].members)
+        return Survey(checkpoint.entries, checksums, {}).digests if is_known else {}
 
     def take(self, names: Sequence[object], label: str) -> Taken:
-        with self._turn:
-            entries = self._capturer.choose(names, only_kept=True)
-            if not entries:
+        with self._turn, contextlib.closing(self.saver("anywhere")) as saver:
+            if not (entries := self._capturer.choose(names, only_kept=True)):
                 raise Error("Nothing is kept, so there is nothing to copy. Name the entries, or %gpu keep them first.")
-            if torn := [entry.name for entry in entries if entry.torn]:
-                raise Error(
-                    f"{format_list(torn)} may be torn, as the kernel died in a cell that used it, so no checkpoint "
-                    f"was taken. %gpu rollback goes back to the last one; "
-                    f"%gpu restore {' '.join(map(as_word, torn[:5]))} accepts it as it is."
-                )
+            _refuse_torn(entries)
             captured = self._capturer.capture(entries)
-            non_finite, newest = non_finite_in(captured.entries, self._backend()), self.find(label)
-            known = {} if newest is None else checkpoint_in(newest).non_finite
-            if newest and (spoilt := [title for title, worst in non_finite.items() if worst > known.get(title, 0)]):
-                return Taken(
-                    newest,
-                    f"{format_list(spoilt, 3)} now has NaN or infinite values, so the checkpoint {label} stays as it "
-                    "was. %gpu rollback goes back to it; another label would take this copy",
-                )
-            sources = spans_of(captured.entries)
-            memories, earlier = self._reused_memory(label, sources)
-            memories = memories or self.room.allocate([(span.nbytes, span.block.card) for span in sources])
-            saved, cell = self._copied(captured.entries, memories), self._surroundings.frontend.cell
-            checkpoint = Checkpoint(label, time.time(), cell, saved, global_state.capture(), non_finite)
-            return Taken(self.add(checkpoint, memories, earlier))
-
-    def _copied(self, entries: list[Entry], memories: list[Memory]) -> list[Entry]:
-        targets = {source: span for source, (span, _) in zip(spans_of(entries), memories, strict=True)}
-        copy_spans(self._backend(), ((target, source) for source, target in targets.items()))
-        self._backend().require_no_fatal_error()
-        return [saved_copy(entry, targets) for entry in entries]
+            _refuse_writable_files(captured.entries)
+            survey = self._capturer.survey(captured, numbers_too=True)
+            self.room.notice_caught_errors()
+            for newest in self._entries(label):  # With that one freed, the older is the last good copy.
+                known = checkpoint_in(newest).non_finite
+                if spoilt := [title for title, worst in survey.non_finite.items() if worst > known.get(title, 0)]:
+                    return Taken(
+                        newest,
+                        f"{format_list(spoilt, 3)} now has NaN or infinite values, so the checkpoint {label} stays as "
+                        "it was. %gpu rollback goes back to it; another label would take this copy",
+                    )
+                saver.take_over(self._entries(label + EARLIER))
+            saver.copy(label, captured, survey)
+            return Taken(self._entries(label)[0])
 
     def set_aside(self, entry: Entry) -> str:
         """Save an entry off the card, in place of the last one of its name, and return the label."""
-        with self._turn:
-            label, captured = entry.name + _SET_ASIDE, self._capturer.capture([entry])
-            wanted = [(span.nbytes, span.block.card) for span in spans_of(captured.entries)]
-            memories = self.room.allocate(wanted, off_card=True)
-            saved, cell = self._copied(captured.entries, memories), self._surroundings.frontend.cell
-            with self._store.transaction():
-                self.drop(filter(None, [self.find(label)]))
-                self.add(Checkpoint(label, time.time(), cell, saved, {}, {}), memories)
+        with self._turn, contextlib.closing(self.saver("parked")) as saver:
+            captured = self._capturer.capture([entry])
+            saver.copy(label := entry.name + _SET_ASIDE, captured, self._capturer.survey(captured))
             return label
+
+    def add(self, checkpoint: Checkpoint, *replaced: str) -> None:
+        """One step, for the keeper too. Its spans have owners, and it takes the place of any that has its label."""
+        with self._turn, self._store.transaction():
+            earlier = self._entries(checkpoint.label, *replaced)
+            self._store.add_checkpoint(checkpoint)
+            for entry in earlier:
+                self._store.retire(entry, "replaced")
+            self._store.keeper.sync()
+
+    def amend(self, label: str, new_label: str | None = None, notes: Mapping[str, Any] | None = None) -> None:
+        with self._turn:
+            old, _holder = self._mapped(label)
+            self.add(old._replace(label=new_label or label, notes=old.notes if notes is None else dict(notes)), label)
+
+    def drop(self, *labels: str) -> None:
+        with self._turn, self._store.transaction():
+            for entry in self._entries(*labels):
+                self._store.retire(entry)
+            self._store.keeper.sync()
+
+    # Putting them back.
+
+    def put_back(
+        self,
+        label: str,
+        names: Sequence[object] | None = None,
+        *,
+        namespace: Namespace | None = None,
+        keep_waiting: bool = False,
+        random_state: bool = True,
+    ) -> list[Returned]:
+        """Put back all that a checkpoint has, or else the named values and whatever shares with them.
+
+        With `keep_waiting`, a waiting entry only takes the contents, and ordinary variables are passed over.
+        """
+        with self._turn:
+            checkpoint, _holder = self._mapped(label)
+            is_none = names is not None and not names
+            chosen = [] if is_none else choose_saved(checkpoint.entries, names or (), f"The checkpoint {label}")
+            returned = self._put_back.put_back(
+                chosen, variables=checkpoint.variables, namespace=namespace, keep_waiting=keep_waiting
+            )
+            if random_state and (astray := global_state.restore(checkpoint.random_state)):
+                self._surroundings.say(
+                    f"the generator of {format_list(astray)} was not put back, as it had drawn too often, or before "
+                    "gpuws was in use. Seed it just before a checkpoint to have later draws repeat."
+                )
+            return returned
 
     def put_back_as(self, entry: Entry, recording: Recording, lineage: Lineage, members: list[Member]) -> None:
         """Give an object the skeleton that it had earlier, over those of its buffers that it had then."""
         earlier = dataclasses.replace(entry, members=members, recording=recording, lineage=lineage)
         self._put_back.put_back([saved_copy(earlier)], may_take_memory=True)
 
-    def add(self, checkpoint: Checkpoint, memories: list[Memory], earlier: Entry | None = None) -> Entry:
-        with self._store.transaction():
-            if (displaced := self.find(checkpoint.label)) is not None:
-                self._store.relabel(displaced, checkpoint.label + EARLIER)
-            entry = self._store.add_checkpoint(checkpoint)
-            self._store.keeper.sync()
-        return entry
-
-    def _reused_memory(self, label: str, sources: list[Span]) -> tuple[list[Memory], Entry | None]:
-        """Drop the label's older copy, and return its memory if that fits. Making host memory takes seconds."""
-        store = self._store
-        older = self.find(label + EARLIER)
-        if older is None or self.find(label) is None:  # With the newer one freed, the older is the last good copy.
-            return [], None
-        spans = [member.span for member in older.members]
-        fits = [(s.nbytes, s.block.card) for s in spans] == [(s.nbytes, s.block.card) for s in sources]
-        with store.transaction():
-            if fits:
-                store.values.map(older)
-            memories = [(span, owner) for span in spans if fits and (owner := span.owner()) is not None]
-            store.retire(older, "replaced")
-            store.keeper.sync()
-        if memories and store.keeper.is_up_to_date() and not store.keeper.were_ever_lent(s.block for s in spans):
-            return memories, older
-        memories.clear()
-        store.settle()
-        return [], None
-
     def roll_back(self, names: Sequence[object], label: object) -> tuple[Checkpoint, list[Returned]]:
         with self._turn:
-            entry = self._newest_with(names) if label is None else self.require(label)
-            self._store.values.load([entry])
-            checkpoint = checkpoint_in(entry)
-            chosen = choose_saved(checkpoint.entries, names, f"The checkpoint {checkpoint.label}")
+            checkpoint = self._newest_with(names) if label is None else self.require(label)
             if label is None:
-                self._require_same_evaluations(checkpoint.label, chosen, names)
-            with self._store.transaction():
-                self._store.values.map(entry)
-                holders = [member.held for member in entry.members]  # In case another thread drops it.
-            returned = self._put_back.put_back(chosen, may_take_memory=False)
-            if astray := global_state.restore(checkpoint.random_state):
-                self._surroundings.say(
-                    f"the generator of {format_list(astray)} was not put back, as it had drawn too often, or before "
-                    "gpuws was in use. Seed it just before a checkpoint to have later draws repeat."
-                )
-            del holders
-            return checkpoint, returned
+                self._require_same_evaluations(self._mapped(checkpoint.label)[0], names)
+            return checkpoint, self.put_back(checkpoint.label, names or None)
 
-    def _require_same_evaluations(self, label: str, saved: list[Entry], names: Sequence[object]) -> None:
+    def _require_same_evaluations(self, checkpoint: Checkpoint, names: Sequence[object]) -> None:
         """A line that rolls back whatever is there would pass an earlier experiment off as the present one."""
+        saved = choose_saved(checkpoint.entries, names, f"The checkpoint {checkpoint.label}")
         pairs = ((each, self._store.entry(each.name)) for each in saved)
         if rebuilt := [old.name for old, now in pairs if now and now.origin.evaluation != old.origin.evaluation]:
-            line = " ".join(["%gpu rollback --label", *(as_word(str(word)) for word in (label, *names))])
+            line = " ".join(["%gpu rollback --label", *(as_word(str(word)) for word in (checkpoint.label, *names))])
             raise Error(
-                f"The checkpoint {label} is from before {format_list(rebuilt)} was rebuilt, so nothing was rolled "
-                f"back. If you want it all the same:\n    {line}"
+                f"The checkpoint {checkpoint.label} is from before {format_list(rebuilt)} was rebuilt, so nothing was "
+                f"rolled back. If you want it all the same:\n    {line}"
             )
 
-    def _newest_with(self, names: Sequence[object]) -> Entry:
+    def _newest_with(self, names: Sequence[object]) -> Checkpoint:
         """What gpuws has set aside is brought back only by its label."""
-        self._store.refresh()
-        every = self._store.checkpoints()
-        if not (entries := [entry for entry in every if not checkpoint_in(entry).label.endswith(_SET_ASIDE)]):
-            remedy = f"--label {as_word(checkpoint_in(every[-1]).label)} gives what was set aside. " if every else ""
+        every = [checkpoint for checkpoint in self.all() if not checkpoint.is_automatic]
+        if not (own := [checkpoint for checkpoint in every if not checkpoint.label.endswith(_SET_ASIDE)]):
+            remedy = f"--label {as_word(every[-1].label)} gives what was set aside. " if every else ""
             raise Error(f"There is no checkpoint to go back to. {remedy}%gpu checkpoint takes one.")
-        for entry in reversed(entries):
-            saved_names = [saved.name for saved in checkpoint_in(entry).entries]
+        for each in reversed(own):
+            saved_names = [saved.name for saved in each.entries]
             if all(name in saved_names for name in names):
-                return entry
-        return entries[-1]
-
-    def drop(self, entries: Iterable[Entry]) -> None:
-        with self._turn, self._store.transaction():
-            for entry in entries:
-                if entry.is_current:
-                    self._store.retire(entry)
-
-
-def choose_saved(entries: list[Entry], names: Sequence[object], where: str) -> list[Entry]:
-    """The named ones, or else all, with those that share memory with them."""
-    known = [entry.name for entry in entries]
-    for name in names:
-        if not isinstance(name, str) or name not in known:
-            hint = suggestion(str(name), known)
-            raise UnknownName(f"{where} has no {name!s:.100}.{hint} It has {format_list(known, 10) or 'nothing'}.")
-    return with_sharers_among((entry for entry in entries if not names or entry.name in names), entries)
+                return each
+        return own[-1]

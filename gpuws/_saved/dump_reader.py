@@ -94,17 +94,19 @@ def _check_entry(entry: Entry) -> None:
         _require(len(shape) <= 64 and all(type(n) is int and 0 <= n < 2**62 for n in shape), "a shape")
         _require(order in ("C", "F") and dtype.isnative and not dtypes.remedy_for(dtype), "a layout")
         _require(type(member.start) is int and member.span.offset == 0, "a place")
-        _require(member.span.nbytes == member.span.block.size and bool(member.buffer) == bool(entry.object), "a buffer")
-        _require(entry.object or member.layout.nbytes == member.span.nbytes, "an array's size")
+        _require(
+            member.span.nbytes == member.span.block.size and bool(member.buffer) == bool(entry.is_object), "a buffer"
+        )
+        _require(entry.is_object or member.layout.nbytes == member.span.nbytes, "an array's size")
     is_dict = all(type(key) in (str, int) for key in keys) and _are_distinct(keys)
-    _require(entry.object or keys == [None] or is_dict, "a key")
+    _require(entry.is_object or keys == [None] or is_dict, "a key")
 
 
 def _change_signatures(entry: Entry, change: Callable[[Signature], Signature]) -> None:
     entry.origin = entry.origin._replace(signature=entry.origin.signature and change(entry.origin.signature))
-    if entry.object:
-        lineage = entry.object.lineage
-        entry.object.lineage = lineage._replace(wrappings=tuple(map(change, lineage.wrappings)))
+    if entry.is_object:
+        lineage = entry.lineage
+        entry.lineage = lineage._replace(wrappings=tuple(map(change, lineage.wrappings)))
 
 
 def _distrust(entry: Entry) -> None:
@@ -139,12 +141,12 @@ class Dump:
 
     def _entries(self, listed: list[Message]) -> list[Entry]:
         entries = [descriptions.saved_from(facts, self._spans, b"") for facts in listed]
-        arrays = [member.span for entry in entries if not entry.object for member in entry.members]
+        arrays = [member.span for entry in entries if not entry.is_object for member in entry.members]
         for entry, facts in zip(entries, listed, strict=True):
             _check_entry(entry)
             if not self.is_trusted:
                 _distrust(entry)
-            if entry.object:
+            if entry.is_object:
                 self._skeletons[entry] = facts["skeleton"]
         _require(_are_distinct([entry.name for entry in entries]) and _are_distinct(arrays), "the list of entries")
         return entries
@@ -152,18 +154,21 @@ class Dump:
     def carry_over(self, entries: list[Entry], backend_name: str, is_other_machine: bool = False) -> None:
         """Make what is known of these entries fit to be compared here. Each backend has its own checksums."""
         is_other_backend = self.backend_name != backend_name
+        for entry in entries if is_other_backend else ():
+            entry.checkpoint = entry.checkpoint and entry.checkpoint._replace(checksums=())
         for entry in with_saved(entries):
             _change_signatures(entry, lambda signature: carried_over(signature, is_other_backend, is_other_machine))
             for member in entry.members if is_other_backend else ():
                 member.checksum = None
-            if entry.object and is_other_backend:
-                entry.object.lineage = entry.object.lineage._replace(pristine=None)
+            if entry.is_object and is_other_backend:
+                entry.lineage = entry.lineage._replace(pristine=None)
 
     def _checkpoint(self, facts: Message) -> Checkpoint:
         checkpoint = descriptions.checkpoint_from(facts, facts["label"], self._entries(facts["entries"]))
         _require(_are_texts(checkpoint.label) and checkpoint.entries and 0 < checkpoint.moment < 2**33, "a checkpoint")
         _require(all(type(worst) is int for worst in checkpoint.non_finite.values()), "a checkpoint")
-        return checkpoint._replace(cell=None, random_state=checkpoint.random_state if self.is_trusted else {})
+        distrusted = checkpoint._replace(random_state={}, checksums=(), notes={})
+        return (checkpoint if self.is_trusted else distrusted)._replace(cell=None)
 
     def is_on_gpu(self, span: Span) -> bool:
         return bool(self._buffers[span.block.id].get("on_gpu"))
@@ -184,7 +189,7 @@ class Dump:
 
     def read_skeletons(self, entries: list[Entry]) -> None:
         """Give the objects among them their skeletons, which are still only bytes."""
-        objects = [entry for entry in entries if entry.object]
+        objects = [entry for entry in entries if entry.is_object]
         if objects and not self.is_trusted:
             names = format_list(list(dict.fromkeys(entry.name for entry in objects)))
             raise Error(
@@ -202,7 +207,7 @@ class Dump:
                 self._read_skeleton(entry)
 
     def _read_skeleton(self, entry: Entry) -> None:
-        if entry.object is None or entry.checkpoint or entry.object.recording.skeleton:
+        if not entry.is_object or entry.checkpoint or entry.recording.skeleton:
             return
         with manifest.checking(self.directory):
             path, facts = self._path(self._skeletons[entry])
@@ -210,7 +215,7 @@ class Dump:
             skeleton = file.read(0, file.size)
         if hashlib.sha256(skeleton).hexdigest() != facts.get("sha256"):
             raise manifest.damage(path, "this file has been altered")
-        entry.object.recording = entry.object.recording._replace(skeleton=skeleton)
+        entry.recording = entry.recording._replace(skeleton=skeleton)
 
     def open_buffers(self, entries: list[Entry]) -> dict[Span, _CheckedBytes]:
         """Checks all that can be checked without reading the data, so that no memory is taken for a bad dump."""

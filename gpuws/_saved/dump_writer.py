@@ -201,9 +201,9 @@ class DumpWriter:
                 tensors[_unused(name, tensors)] = member.span, layout
         if tensors:
             self._write_tensors(f"{stem}.gpuws-{self._generation}.safetensors", tensors)
-        skeleton = f"{stem}.gpuws-{self._generation}.skeleton" if entry.object else None
+        skeleton = f"{stem}.gpuws-{self._generation}.skeleton" if entry.is_object else None
         if skeleton is not None:
-            data = descriptions.skeleton_of(entry)
+            data = entry.recording.skeleton
             self._files[skeleton] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
             with self._new_file(skeleton) as file:
                 file.write(data)

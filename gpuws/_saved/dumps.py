@@ -15,7 +15,7 @@ from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._units import format_list
 from .capture import Capturer
-from .checkpoints import Checkpoints, choose_saved
+from .checkpoints import Checkpoints, checkpoint_in, choose_saved
 from .dump_reader import Dump, with_saved
 from .dump_writer import DumpWriter
 from .on_disk import WorkOnDisk
@@ -71,14 +71,15 @@ class Dumps:
         if not entries:
             raise Error("The workspace is empty, so there is nothing to dump. %gpu keep --all takes in your variables.")
         captured = self._capturer.capture(entries)
-        unmodified = {e.name for e in entries if e.name not in captured.from_variables and not self._holds_work(e)}
+        self._capturer.wait_for_device()
+        unmodified = {e.name for e in entries if e.name not in captured.rebound and not self._holds_work(e)}
         writer = DumpWriter(directory, self._backend().name, self._transfers.copier.fetch)
         return Dumped([entry.name for entry in entries], writer.write(captured.entries, unmodified))
 
     def _holds_work(self, entry: Entry) -> bool:
-        if entry.object and not entry.is_waiting:
+        if entry.is_object and not entry.is_waiting:
             return self._contents.is_modified(entry)
-        self._store.values.map(entry)
+        self._store.map(entry)
         return entry.altered_dict() is not None or may_hold_work(entry, self._backend())
 
     def _would_destroy_work(self, name: str, directory: str) -> bool:
@@ -109,10 +110,10 @@ class Dumps:
         dump.carry_over([*entries, *copies], backend.name, dump.is_from_other_machine)
         memories, *apart = (self._read(dump, group) for group in (entries, *([copy] for copy in copies)))
         saved = _moved_onto(memories, entries)
-        returned = self._put_back.put_back(saved, True, dump.unmodified) if saved else []
-        for checkpoint, memory in zip(checkpoints, apart, strict=True):
+        returned = self._put_back.put_back(saved, may_take_memory=True, pristine=dump.unmodified) if saved else []
+        for checkpoint, memory in zip(map(checkpoint_in, copies), apart, strict=True):
             moved = checkpoint._replace(entries=_moved_onto(memory, checkpoint.entries))
-            self._checkpoints.add(moved, list(memory.values()))
+            self._checkpoints.add(moved)
         return Restored(returned, [each.label for each in checkpoints], passed_over, dump.is_from_other_machine)
 
     def _read(self, dump: Dump, entries: list[Entry]) -> dict[Span, Memory]:
@@ -127,7 +128,10 @@ class Dumps:
                 sources = [span for span in new if devices[span] == device]
                 sizes = [span.nbytes for span in sources]
                 if entry.checkpoint:
-                    allocated = self._checkpoints.room.allocate([(size, backend.card_for(device)) for size in sizes])
+                    allocated = self._checkpoints.room.allocate(
+                        [(size, backend.card_for(device)) for size in sizes],
+                        "RAM" if entry.checkpoint.is_automatic else "anywhere",
+                    )
                 else:
                     allocated = self._intake.allocate_spans(entry.name, sizes, device)
                 memories.update(zip(sources, allocated, strict=True))
@@ -139,7 +143,7 @@ class Dumps:
 
     def _devices(self, dump: Dump, entries: list[Entry]) -> dict[Span, int | None]:
         """Arrays, and the buffers of objects that were on a GPU, go back to their card, or else on the current one."""
-        backend, arrays = self._backend(), set(spans_of(entry for entry in entries if not entry.object))
+        backend, arrays = self._backend(), set(spans_of(entry for entry in entries if not entry.is_object))
         current = backend.current_device()
 
         def device_for(span: Span) -> int | None:

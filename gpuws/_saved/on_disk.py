@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from .._entries.entry import Checkpoint, Entry, LastUse, Origin, checkpoint_entry
-from .._entries.held_object import Recording
 from .._entries.intake import Memory
+from .._entries.recording import Recording
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
 from .._entries.surroundings import Disk, Surroundings

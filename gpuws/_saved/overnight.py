@@ -8,7 +8,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from typing import NoReturn
 
 from .._data.transfers import Transfers
@@ -23,7 +23,7 @@ from .._keeper.rendezvous import Unavailable
 from .._memory.backend import Backend
 from . import dump_notes
 from .dump_writer import DumpWriter
-from .saved import may_hold_work, parts_of
+from .saved import groups_of, may_hold_work
 from .waiting import BorrowedWorkspace
 
 _SHARE_LEFT_FREE = 0.1  # Of the disk, by a dump that nobody asked for.
@@ -41,7 +41,7 @@ def _may_come_out_differently(entry: Entry) -> bool:
     if signature.text.startswith("ws.declare(") and not entry.origin.module.startswith("gpuws."):
         return True
     entries_read = dict(entry.origin.reads)
-    for each in (signature, *(entry.object.lineage.wrappings if entry.object else ())):
+    for each in (signature, *(entry.lineage.wrappings if entry.is_object else ())):
         if each.draws or any(map(_MAY_DRAW.search, (each.text, *each.inputs))):
             return True
         for key, read in each.inputs.items():
@@ -71,27 +71,6 @@ def _irreplaceable(entries: list[Entry], work: Container[Entry]) -> set[Entry]:
     return set(queue)
 
 
-def _groups(chosen: Iterable[Entry], entries: list[Entry]) -> list[list[Entry]]:
-    """Each of `chosen` with all that belongs with it, as `with_sharers_among` would give them, but in one pass."""
-    parts = {entry: parts_of(entry) for entry in entries}
-    users: dict[object, list[Entry]] = {}
-    for entry in entries:
-        for part in parts[entry]:
-            users.setdefault(part, []).append(entry)
-    groups, placed = [], set[Entry]()
-    for first in chosen:
-        if first in placed:
-            continue
-        placed.add(first)
-        group = [first]
-        for entry in group:  # The list grows as the loop runs.
-            sharers = dict.fromkeys(user for part in parts[entry] for user in users.pop(part, ()) if user not in placed)
-            placed.update(sharers)
-            group += sharers
-        groups.append(sorted(group, key=lambda entry: entry.born))
-    return groups
-
-
 def _report(report: Message) -> None:
     """On a line of its own, whatever else has been printed."""
     with open(1, "wb", closefd=False) as output:
@@ -114,7 +93,7 @@ class _Night:
         work = {entry for entry in entries if may_hold_work(entry, backend)}
         irreplaceable = _irreplaceable(entries, work)
         chosen = sorted((e for e in entries if e.kept and e in irreplaceable), key=lambda entry: entry not in work)
-        groups = _groups(chosen, entries)
+        groups = groups_of(chosen, entries)
         copies = sorted((entry for entry in everything if entry.checkpoint), key=lambda entry: -entry.born)
         needed = {entry for group in groups for entry in group}
         self._note_done([entry for entry in entries if entry not in needed])

@@ -1,32 +1,33 @@
 """Giving the workspace's entries, and the user's variables, the contents of saved ones."""
 
 import contextlib
+import dataclasses
 import math
+import os
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._entries import sharers
 from .._entries.contents import Contents
-from .._entries.descriptions import skeleton_of
-from .._entries.entry import Entry, Member, OutOfDate, spans_of
+from .._entries.entry import Entry, Namespace, OutOfDate, spans_of
 from .._entries.intake import Intake
 from .._entries.recorder import Recorder, footprint_of, recording_of
 from .._entries.store import Store
-from .._entries.stored_objects import held_by
 from .._entries.surroundings import Surroundings
 from .._errors import Error
 from .._memory.backend import Array, Block
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import identity, uninterrupted
-from .._values import code
+from .._values import code, object_ids
 from .._values.buffers import Buffer
+from .._values.header import header_of
 from .._values.object_ids import Containers
 from .._values.overwriting import Overwriting
 from .._values.skeleton import Parts, Unloadable
-from .capture import Capturer, is_wrapped
-from .saved import copy_spans, gpu_of, span_at
+from .capture import GRADIENTS, Capturer, gradients_in, is_wrapped
+from .saved import copy_spans, gpu_of, saved_copy, span_at
 
 
 class Returned(NamedTuple):
@@ -42,6 +43,12 @@ class _Job:
     parts: Parts | None = None  # Of its object, if those are still good.
     containers: Containers | None = None  # It holds the ids of what was loaded, until that is recorded.
     is_wrapped: bool = False
+    is_entry: bool = True  # Otherwise it is an ordinary variable, or gradients.
+    goes_on_waiting: bool = False
+
+    @property
+    def needs_loading(self) -> bool:
+        return self.saved.is_object and (self.value is not None or not self.goes_on_waiting)
 
 
 class _Targets:
@@ -83,76 +90,139 @@ class PutBack:
         self._recorder = recorder
         self._stands_for: dict[str, tuple[str, str]] = {}  # By name: an entry that was made here, and the saved one.
 
-    def put_back(self, saved: list[Entry], may_take_memory: bool, pristine: Container[str] = ()) -> list[Returned]:
+    def put_back(
+        self,
+        saved: list[Entry],
+        *,
+        variables: Container[str] = (),
+        namespace: Namespace | None = None,
+        keep_waiting: bool = False,
+        may_take_memory: bool = False,
+        pristine: Container[str] = (),
+    ) -> list[Returned]:
         """In place wherever that can be done. The memory of `saved` is mapped, and the caller keeps it alive.
 
         With `may_take_memory`, what has no place to go stays on that memory, as a dump's does. Otherwise it is copied.
         The `pristine` entries are as their declarations made them, and need checksums for this backend.
         """
-        store, targets = self._store, _Targets()
-        for entry in saved:
-            _require_classes(entry)
+        store, namespace = self._store, self._surroundings.frontend.namespace if namespace is None else namespace
         self._capturer.wait_for_device()
-        jobs = [self._job_for(entry, targets) for entry in sorted(saved, key=lambda entry: entry.object is not None)]
-        in_place = dict(targets.spans)
-        homeless = [span for span in spans_of(saved) if span not in in_place]
-        self._find_room(homeless, targets, may_take_memory, saved[0].name)
+        jobs, targets = self._plan(saved, variables, namespace, keep_waiting)
+        if unsettled := [job.entry for job in jobs if job.entry and self._has_buffers_to_move(job)]:
+            del jobs, targets  # They hold those buffers, which could then not move.
+            for entry in unsettled:
+                self._recorder.record(entry, math.inf)
+            jobs, targets = self._plan(saved, variables, namespace, keep_waiting)
+        in_place = set(targets.spans)
+        for job in jobs:
+            self._find_room(job.saved, targets, may_take_memory)
         touched = [job.entry for job in jobs if job.entry]
         idle = [entry for entry in touched if not entry.in_use]
         with uninterrupted():  # From the first write on, only finishing leaves the entries whole.
             store.set_in_use(idle, True)
             try:
-                copy_spans(self._backend(), ((target, source) for source, target in targets.spans.items()))
-                self._load_objects([job for job in jobs if job.saved.object], targets, in_place)
-                returned = [self._commit(job, targets, job.saved.name in pristine) for job in jobs]
+                copy_spans(self._backend(), targets.spans)
+                self._load_objects([job for job in jobs if job.needs_loading], targets, in_place)
+                returned = [self._commit(job, targets, namespace, job.saved.name in pristine) for job in jobs]
             except BaseException:
                 for entry in touched:
                     store.mark_torn(entry)
                 raise
             finally:
                 store.set_in_use(idle, False)
+        self._tell_others([each.entry for each in returned], targets)
+        taken = [each.entry for each, job in zip(returned, jobs, strict=True) if job.is_entry]
+        self._recorder.note_taken([entry for entry in taken if not entry.is_waiting], namespace)
+        return [each for each in returned if not each.entry.name.startswith(GRADIENTS)]
+
+    def _tell_others(self, entries: list[Entry], targets: _Targets) -> None:
+        """Entries that were not put back may share with those that were."""
+        store = self._store
         for attached in store.entries_on(targets.read_only):
-            if attached.object and attached.is_current:
-                store.set_out_of_date(attached, OutOfDate(f"putting {saved[0].name} back has moved it onto a copy"))
-        entries = [entry for entry, _ in returned]
-        others = [other for other in store.objects.live() if other not in entries]
-        affected = store.entries_using(spans_of(entry for entry in entries if entry.object))
-        affected += sharers.sharing_objects(map(skeleton_of, entries), others)
+            if attached.is_object and attached.is_current:
+                store.set_out_of_date(attached, OutOfDate(f"putting {entries[0].name} back has moved it onto a copy"))
+        others = [other for other in store.live_objects() if other not in entries]
+        affected = store.entries_using(spans_of(entry for entry in entries if entry.is_object and entry.is_current))
+        affected += sharers.sharing_objects((entry.recording.skeleton for entry in entries), others)
         for other in others:
             if other in affected:
                 self._recorder.record(other, math.inf)
-        self._recorder.note_taken(entries, self._surroundings.frontend.namespace)
-        return returned
 
-    def _job_for(self, saved: Entry, targets: _Targets) -> _Job:
+    def _plan(
+        self, saved: list[Entry], variables: Container[str], namespace: Namespace | None, keep_waiting: bool
+    ) -> tuple[list[_Job], _Targets]:
+        """Nothing is written yet. Arrays come first, as objects may lie on them, and gradients last."""
+        jobs, targets = dict[str, _Job](), _Targets()
+        for each in sorted(saved, key=lambda entry: (entry.name.startswith(GRADIENTS), entry.is_object)):
+            if each.name.startswith(GRADIENTS):
+                if (owner := jobs.get(each.name.removeprefix(GRADIENTS))) and owner.needs_loading:
+                    jobs[each.name] = self._job_for_value(each, owner.parts and gradients_in(owner.parts), targets)
+            elif each.name not in variables:
+                jobs[each.name] = self._job_for_entry(each, targets, keep_waiting)
+            elif not keep_waiting:
+                jobs[each.name] = self._job_for_value(each, (namespace or {}).get(each.name), targets)
+        for job in jobs.values():
+            if job.needs_loading:
+                _require_classes(job.saved)
+        return list(jobs.values()), targets
+
+    def _has_buffers_to_move(self, job: _Job) -> bool:
+        """Those that it has gained in this cell, as an optimizer does. Left outside, they would be held twice."""
+        find = self._store.blocks.span_finder()
+        buffers = job.parts.buffers if job.parts and job.entry and job.entry.in_use else ()
+        return any(find(buffer.address) is None and buffer.can_move() for buffer in buffers)
+
+    def _job_for_value(self, saved: Entry, value: object, targets: _Targets) -> _Job:
+        job = _Job(saved, value=value, is_entry=False)
+        with contextlib.suppress(Error):
+            parts = self._intake.take_apart(saved.name, value)
+            if not header_of(parts.skeleton).ids().isdisjoint(header_of(saved.recording.skeleton).ids()):
+                job.parts = parts
+                self._offer_buffers(job, targets)
+        return job
+
+    def _job_for_entry(self, saved: Entry, targets: _Targets, keep_waiting: bool) -> _Job:
         entry = self._store.entry(saved.name)
-        if entry is None or entry.attached or (entry.object is None) != (saved.object is None):
-            return _Job(saved)
-        if entry.object is None:
-            return self._job_for_arrays(saved, entry, targets)
-        with contextlib.suppress(Error):  # An entry that cannot be loaded, or taken apart, is simply replaced.
-            self._contents.put_together(entry)
-            value = self._store.values.value_of(entry)
-            job = _Job(saved, entry, value, is_wrapped=is_wrapped(entry))
-            with contextlib.suppress(Error):
-                job.parts = self._intake.take_apart(entry.name, value)
-            self._offer_buffers(job, targets)
+        job = _Job(saved, goes_on_waiting=keep_waiting and (entry is None or entry.is_waiting))
+        if entry is None or entry.attached or entry.is_object != saved.is_object:
             return job
-        return _Job(saved)
+        if not job.goes_on_waiting:
+            with contextlib.suppress(Error):  # It may share lists with live entries, which only loading it finds.
+                self._contents.put_together(entry)
+        with contextlib.suppress(Error):  # An entry that cannot be mapped, or taken apart, is simply replaced.
+            self._store.map(entry)
+            if not entry.is_object:
+                self._offer_arrays(job, entry, targets)
+            elif entry.reference is None:
+                self._offer_waiting_buffers(job, entry, targets)
+            else:
+                job.value, job.entry, job.is_wrapped = self._store.value_of(entry), entry, is_wrapped(entry)
+                job.parts = self._intake.take_apart(entry.name, job.value)
+                self._offer_buffers(job, targets)
+        return job
 
-    def _job_for_arrays(self, saved: Entry, entry: Entry, targets: _Targets) -> _Job:
+    def _offer_arrays(self, job: _Job, entry: Entry, targets: _Targets) -> None:
         def shape_of(entry: Entry) -> list[object]:
             return [(member.key, member.layout, member.span.block.card) for member in entry.members]
 
         # An entry that was declared since has other arrays, which the user may hold under other names.
+        saved = job.saved
         is_same = entry.id == saved.id or self._stands_for.get(entry.name) == (entry.id, saved.id)
         is_unseen = entry.is_waiting and self._store.entries_using(spans_of([entry])) == [entry]
         fits = (is_same or is_unseen) and not entry.incomplete and shape_of(entry) == shape_of(saved)
-        if not fits or (arrays := self._store.values.arrays_of(entry)) is None:
-            return _Job(saved)
-        for old, member in zip(saved.members, entry.members, strict=True):
-            targets.offer(old.span, member.span)
-        return _Job(saved, entry, arrays)
+        if fits and (arrays := self._store.arrays_of(entry)) is not None:
+            job.entry, job.value = entry, arrays
+            for old, member in zip(saved.members, entry.members, strict=True):
+                targets.offer(old.span, member.span)
+
+    def _offer_waiting_buffers(self, job: _Job, entry: Entry, targets: _Targets) -> None:
+        """The same as for a live object, by the holders that were recorded."""
+        own = [m for m in entry.members if m.buffer and not m.buffer.is_copy and m.layout.nbytes == m.span.nbytes]
+        by_holder = {member.buffer.holder: member.span for member in own if member.buffer and member.buffer.holder}
+        job.entry = entry
+        for member in job.saved.members:
+            if member.buffer and member.buffer.holder in by_holder:
+                targets.offer(member.span, by_holder[member.buffer.holder])
 
     def _offer_buffers(self, job: _Job, targets: _Targets) -> None:
         """A saved buffer goes back under the very storage or array that it was taken from."""
@@ -165,13 +235,15 @@ class PutBack:
                 target = span_at(self._backend(), buffer.address, buffer.nbytes, buffer.device)
                 targets.offer(member.span, target, buffer)
 
-    def _find_room(self, sources: list[Span], targets: _Targets, may_take_memory: bool, name: str) -> None:
+    def _find_room(self, saved: Entry, targets: _Targets, may_take_memory: bool) -> None:
+        """Each value gets blocks of its own, so that they go back with it."""
+        sources = [span for span in spans_of([saved]) if span not in targets.spans]
         if may_take_memory:
             targets.spans.update(zip(sources, sources, strict=True))
             return
         for device in set(map(gpu_of, sources)):
             group = [span for span in sources if gpu_of(span) == device]
-            memories = self._intake.allocate_spans(name, [span.nbytes for span in group], device)
+            memories = self._intake.allocate_spans(saved.name, [span.nbytes for span in group], device)
             targets.spans.update(zip(group, (span for span, _ in memories), strict=True))
             targets.holders.append(memories)
 
@@ -186,7 +258,7 @@ class PutBack:
             {key: container for parts in live for key, container in parts.containers.by_id.items()},
         )
         for job in sorted(jobs, key=lambda job: -sharers.generation_of(job.saved)):
-            skeleton, members = skeleton_of(job.saved), job.saved.members
+            skeleton, members = job.saved.recording.skeleton, job.saved.members
             if job.parts is not None:
                 job.parts.clear_gradients()
                 if job.parts.skeleton == skeleton and all(member.span in in_place for member in members):
@@ -198,25 +270,60 @@ class PutBack:
             except Unloadable as error:
                 raise Error(f"{job.saved.name} cannot be put back. {error}") from None
 
-    def _commit(self, job: _Job, targets: _Targets, is_pristine: bool) -> Returned:
-        store, saved, namespace = self._store, job.saved, self._surroundings.frontend.namespace
-        entry = (
-            self._commit_object(job, is_pristine) if saved.object else self._commit_arrays(job, targets, is_pristine)
-        )
+    def _commit(self, job: _Job, targets: _Targets, namespace: Namespace | None, is_pristine: bool) -> Returned:
+        store, saved = self._store, job.saved
+        if not job.is_entry:
+            self._commit_value(job, namespace)
+            return Returned(saved, job.value)
+        if not saved.is_object and (job.entry or not job.goes_on_waiting):
+            entry = self._commit_arrays(job, targets, is_pristine)
+        elif job.needs_loading:
+            entry = self._commit_object(job, is_pristine)
+        else:
+            entry = self._commit_waiting(job, targets)
         keeps_wrapper = job.is_wrapped and is_wrapped(entry)
         binds = namespace is not None and saved.name.isidentifier() and not keeps_wrapper
         with store.transaction():
             if saved.kept and not entry.kept:
                 store.set_kept(entry, True)
-            value = store.take(entry, namespace if binds else None, hold=namespace is None and job.entry is None)
+            hold = namespace is None and job.entry is None
+            value = None if job.goes_on_waiting else store.take(entry, namespace if binds else None, hold)
             store.keeper.sync()
         return Returned(entry, value)
+
+    def _commit_value(self, job: _Job, namespace: Namespace | None) -> None:
+        name = job.saved.name
+        if name.startswith(GRADIENTS):
+            tensors: list[Any] = list(map(object_ids.find, job.value))
+            for tensor, gradient in zip(tensors, job.value.values(), strict=True):
+                tensor.grad = gradient
+            return
+        if namespace is not None:
+            namespace[name] = job.value
+        if job.containers is not None:
+            self._capturer.hold_containers(job.saved, job.value, job.containers)
+
+    def _commit_waiting(self, job: _Job, targets: _Targets) -> Entry:
+        """The entry is as if it had been recorded at that moment, just before a restart."""
+        store, entry, saved = self._store, job.entry, saved_copy(job.saved, targets.spans)
+        if entry is None:
+            store.add_waiting(entry := dataclasses.replace(saved, id=os.urandom(8).hex()))
+            self._stands_for[entry.name] = entry.id, saved.id
+            return entry
+        for member in saved.members:
+            member.held = member.span.owner()
+        with store.transaction():
+            store.record(entry, saved.recording, saved.members, None)
+            store.set_lineage(entry, saved.lineage._replace(born=entry.born))
+            store.reset(entry, saved, [member.checksum for member in saved.members])
+        return entry
 
     def _commit_arrays(self, job: _Job, targets: _Targets, is_pristine: bool) -> Entry:
         store, backend, saved, entry = self._store, self._backend(), job.saved, job.entry
         if entry is None:
-            placed = [Member(m.key, m.layout, targets.spans[m.span], None) for m in saved.members]
-            entry = store.add(Entry(saved.name, placed, saved.origin, kept=saved.kept))
+            entry = store.add(
+                Entry(saved.name, saved_copy(saved, targets.spans).members, saved.origin, kept=saved.kept)
+            )
             job.value = store.arrays_of(entry)
         elif entry.variable and (altered := entry.altered_dict()) is not None:
             members = dict(zip((member.key for member in entry.members), job.value, strict=True))
@@ -227,18 +334,18 @@ class PutBack:
                 entry.variable.namespace[entry.name] = members
         if entry.id != saved.id:
             self._stands_for[entry.name] = entry.id, saved.id
-        checksums = map(backend.checksum, job.value) if is_pristine else (member.checksum for member in saved.members)
+        checksums = backend.checksums(job.value) if is_pristine else [member.checksum for member in saved.members]
         store.reset(entry, saved, list(checksums))
         return entry
 
     def _commit_object(self, job: _Job, is_pristine: bool) -> Entry:
         store, saved, entry, value = self._store, job.saved, job.entry, job.value
-        footprint = entry and held_by(entry).footprint
+        footprint = entry and entry.footprint
         parts = job.parts or self._intake.take_apart(saved.name, value)
         housed = self._intake.house(
             saved.name, parts, entry.members if entry else (), footprint.copies if footprint else {}
         )
-        lineage, members = held_by(saved).lineage, housed.members
+        lineage, members = saved.lineage, housed.members
         known = {member.key: member.checksum for member in saved.members}
         checksums = [known.get(member.key) for member in members]
         if is_pristine:
@@ -252,15 +359,15 @@ class PutBack:
                 entry.footprint = footprint
                 store.add(entry, value)
             else:
-                store.objects.set_value(entry, value)
-                store.objects.record(entry, recording, members, footprint)
-                store.objects.set_lineage(entry, lineage._replace(born=entry.born))
+                store.set_value(entry, value)
+                store.record(entry, recording, members, footprint)
+                store.set_lineage(entry, lineage._replace(born=entry.born))
             store.reset(entry, saved, checksums)
         return entry
 
 
 def _require_classes(saved: Entry) -> None:
     """Asked before anything is overwritten."""
-    for module, name in saved.object.lineage.live_classes if saved.object else ():
+    for module, name in saved.lineage.live_classes:
         if module == "__main__" and code.look_up(module, name) is None:
             raise Error(f"{saved.name} needs {name}, which is not defined yet. Run the cell that defines it first.")

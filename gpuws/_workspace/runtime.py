@@ -32,6 +32,7 @@ from .._saved.capture import Capturer
 from .._saved.checkpoints import Checkpoints
 from .._saved.dumps import Dumps, Restored, passed_over_notice
 from .._saved.put_back import PutBack
+from .._saved.room import Room
 from .._values import generators
 from .old_outputs import OldOutputs
 from .reports.accounting import Accountant
@@ -80,9 +81,11 @@ class Runtime:
         self.contents = contents = Contents(store, backend)
         self.recorder = recorder = Recorder(store, backend, surroundings, self.transfers, self.intake)
         results, turns = Results(store, backend, surroundings, self.intake, recorder), Turns()
-        capturer = Capturer(store, backend, self.transfers, self.intake, recorder)
+        capturer = Capturer(store, backend, self.transfers, self.intake)
         put_back = PutBack(store, backend, surroundings, capturer, self.intake, contents, recorder)
-        self.checkpoints = Checkpoints(settings, store, backend, surroundings, capturer, put_back)
+        self.checkpoints = Checkpoints(
+            store, backend, surroundings, Room(store, backend, self.parking), capturer, put_back
+        )
         self.declarer = Declarer(
             store,
             backend,
@@ -168,6 +171,7 @@ class Runtime:
         self.surroundings.native.tend()
         self.idle.run()
         self.placer.close_abandoned()
+        self.checkpoints.tend()
         self.store.settle()
         self.follow_owners()
         self._tend_cluster(is_users_thread=True)

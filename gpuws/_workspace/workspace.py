@@ -243,7 +243,7 @@ class GPUWorkspace(WorkspaceSettings):
 
     @public
     def drop_checkpoint(self, label: str) -> None:
-        self._runtime.checkpoints.drop([self._runtime.checkpoints.require(label)])
+        self._runtime.checkpoints.drop(self._runtime.checkpoints.require(label).label)
         self._runtime.settle()
 
     @public

@@ -200,6 +200,82 @@ def test_checkpoints_are_the_first_to_be_parked(sh):
     assert sh.value("int(x.max()), ws.snapshot().checkpoints[0].location") == (1, "parked")
 
 
+def test_frozen_weights_are_held_once_for_any_number_of_checkpoints(sh):
+    require("torch")
+    adapted = "nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 1 << 17))"
+    sh.run(SETUP, f"%gpu --keep model = {adapted}.to(DEVICE)", "model[2].requires_grad_(False);")
+    sh.run("%gpu --keep opt = torch.optim.AdamW(model[:2].parameters())", "train(model, opt);", "%gpu checkpoint")
+    sh.run("before, expected = settled().device_bytes, []")
+    step = "train(model, opt); ws.checkpoint(label=f'step {n}'); expected.append(total(*model.parameters()))"
+    sh.run(f"for n in range(3): {step}")
+    assert sh.value("settled().device_bytes - before") == 3 * (2 << 20)  # The smallest block.
+    assert "(8.5 MiB of it shared)" in sh.run("%gpu ls")
+    # No version counter sees this write.
+    sh.run("model[2].weight.data[77, 3] += 1; ws.checkpoint(label='last'); expected.append(total(*model.parameters()))")
+    sh.run("%gpu free --checkpoint latest", "%gpu free --checkpoint 'step 0'")
+    for position, label in ((1, "step 1"), (3, "last"), (2, "step 2")):
+        sh.run(f"%gpu rollback --label '{label}'")
+        assert sh.value(f"total(*model.parameters()) == expected[{position}]")
+
+
+def test_equal_arrays_stay_apart_and_a_small_shared_one_keeps_no_block_alive(sh):
+    sh.run("%gpu --keep d = {'a': xp.zeros(9), 'b': xp.zeros(9), 'large': xp.zeros(1 << 20)}")
+    sh.run("%gpu checkpoint --label first", "d['large'] += 1", "%gpu checkpoint", "%gpu free --checkpoint first")
+    sh.run("%gpu free d")
+    assert sh.value("settled().device_bytes") == 10 << 20
+    sh.run("%gpu rollback", "d['a'] += 1")
+    assert sh.value("float(d['b'][0]), float(d['large'][0])") == (0, 1)
+
+
+def test_checkpoints_that_share_outlive_a_crash_and_each_other(forked):
+    forked.run("%gpu --keep frozen = xp.arange(1 << 20)", "%gpu --keep x = xp.zeros(3)")
+    forked.run("for label in 'abc': x += 1; ws.checkpoint(label=label)")
+    forked.restart(crash=True)
+    forked.run("%gpu free --checkpoint a", "%gpu free frozen x", "%gpu rollback --label b", "%gpu checkpoint")
+    assert forked.value("int(frozen[-1]), float(x[0])") == ((1 << 20) - 1, 2)
+    assert forked.value("ws.snapshot().checkpoints[-1].shared_bytes >> 20") == 8
+    forked.run("%gpu free --all")
+    assert forked.value("settled().device_bytes") == 0
+
+
+@pytest.mark.parametrize("failure", ["torch.empty(1 << 50, device=DEVICE)", "xp.empty(1 << 50)"])
+def test_after_an_out_of_memory_error_checkpoints_leave_the_card(trained, failure):
+    trained.run("%gpu checkpoint", "before = total(*model.parameters()); train(model, opt);")
+    assert "parked the checkpoints" in trained.attempt(failure).stdout
+    trained.run("%gpu checkpoint")
+    assert trained.value("[each.location for each in ws.snapshot().checkpoints]") == ["parked", "parked"]
+    trained.run("%gpu rollback --label latest~1")
+    assert trained.value("total(*model.parameters()) == before")
+    trained.run("%gpu free --all", "%gpu --keep x = xp.ones(3)")
+    assert trained.value("ws.checkpoint().location") == "device"
+
+
+@pytest.mark.gpu
+@pytest.mark.occupies_card
+def test_a_checkpoint_leaves_room_for_the_largest_batch_so_far(lab):
+    require("torch")
+    k = lab.kernel()
+    k.run("import torch", "%gpu --keep x = xp.ones(1 << 30, 'u1')", "free, _ = torch.cuda.mem_get_info()")
+    batch = "torch.empty(free - (1 << 30), dtype=torch.uint8, device='cuda');"
+    assert k.value("ws.checkpoint().location") == "device"
+    k.run("%gpu free --checkpoint latest", "settled();", batch, "torch.cuda.empty_cache()")
+    assert k.value("ws.checkpoint().location") == "parked"
+    k.run(batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.occupies_card
+def test_a_batch_that_fits_without_checkpoints_fits_when_its_cell_is_run_again(lab):
+    require("torch")
+    k = lab.kernel()
+    k.run("import torch", "%gpu --keep x = xp.ones(1 << 30, 'u1')", "free, _ = torch.cuda.mem_get_info()")
+    k.run("for _ in range(2): x += 1; ws.checkpoint()")
+    batch = "torch.empty(free - (1 << 30), dtype=torch.uint8, device='cuda');"
+    assert k.attempt(batch).error == "OutOfMemoryError"
+    k.run(batch, "x += 1", "%gpu rollback")
+    assert k.value("int(x.max())") == 3
+
+
 def test_with_no_room_anywhere_the_older_checkpoint_is_whole(lab):
     k = lab.kernel(GPUWS_SHAREABLE=0, GPUWS_CAPACITY="10MiB")  # Plain allocations cannot be parked.
     k.run("%gpu --keep x = xp.ones(4 << 20, 'u1')", "%gpu checkpoint", "x += 1")
@@ -260,7 +336,7 @@ def test_after_a_crash_in_the_loop_everything_is_from_one_step(lab, fault):
         assert k.finish(request).error
     k.restart(crash=fault == "pass")
     assert "checkpoint latest: model, opt, schedule" in k.run(PRELUDE)
-    assert k.run(SETUP, TRAINING).count("%gpu rollback goes back to checkpoint latest") == 3
+    assert "%gpu rollback goes back to checkpoint latest" in k.run(SETUP, TRAINING)
     assert "may be torn" in k.refusal("%gpu checkpoint")
     # The older copy, whose next loss is on file. A kill during a checkpoint leaves only one, of which that is true too.
     labels = k.value("[checkpoint.label for checkpoint in ws.snapshot().checkpoints]")
@@ -284,7 +360,7 @@ def test_a_torn_array_is_refused_until_it_is_accepted(lab):
 
 
 def test_a_checkpoints_memory_goes_back(k, meter):
-    k.run(f"%gpu --keep x = xp.ones({BIG}, 'u1')", "for _ in range(5): ws.checkpoint()")
+    k.run(f"%gpu --keep x = xp.ones({BIG}, 'u1')", "for _ in range(5): x += 1; ws.checkpoint()")
     eventually(lambda: meter.arrays() == 3)
     k.run("ws.drop_checkpoint('latest~1')", "%gpu free x")
     eventually(lambda: meter.arrays() == 1)

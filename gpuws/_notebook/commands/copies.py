@@ -6,7 +6,8 @@ from ..._data.loading import path_text
 from ..._declarations.results import Outcome
 from ..._entries import torn
 from ..._errors import Error
-from ..._saved.checkpoints import EARLIER, checked_label
+from ..._saved.checkpoints import checked_label
+from ..._saved.saver import EARLIER
 from ..._units import format_list, format_size, printable
 from ..._workspace import files
 from ..._workspace.reports import plain_text
@@ -40,7 +41,7 @@ def rollback(context: Context, arguments: Arguments) -> None:
 
 def free_checkpoint(context: Context, arguments: Arguments) -> None:
     checkpoints, label = context.runtime.checkpoints, arguments.checkpoint
-    checkpoints.drop([checkpoints.require(label)])
+    checkpoints.drop(checkpoints.require(label).label)
     context.runtime.catch_up()
     earlier = f"; {label}{EARLIER} is still there" if checkpoints.find(label + EARLIER) else ""
     _report(arguments, f"freed checkpoint {label}{earlier}")

@@ -48,7 +48,7 @@ def free_all(context: Context, arguments: Arguments) -> None:
     runtime.catch_up()
     names = [entry.name for entry in runtime.store.current()]
     if copies := runtime.store.checkpoints():
-        runtime.checkpoints.drop(copies)
+        runtime.checkpoints.drop(*(each.label for each in runtime.checkpoints.all()))
         print(f"freed {format_list([printable(entry.title) for entry in copies], 10)}")
     _free(context, names)
 

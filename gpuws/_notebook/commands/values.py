@@ -76,7 +76,7 @@ def _holding_arrays(context: Context) -> list[str]:
 
 
 def _labels(context: Context) -> list[str]:
-    return [entry.checkpoint.label for entry in context.runtime.store.checkpoints() if entry.checkpoint]
+    return [checkpoint.label for checkpoint in context.runtime.checkpoints.all() if not checkpoint.is_automatic]
 
 
 ENTRY = Value("NAME", "a name", _names, _entries)

@@ -87,7 +87,7 @@ class Overview:
                 fatal_error=fatal_error,
                 ram_bytes=totals.ram_bytes,
                 loans=readers.describe_loans(self._store),
-                checkpoints=tuple(map(describe_checkpoint, self._store.checkpoints())),
+                checkpoints=tuple(map(describe_checkpoint, self._store.users_checkpoints())),
             )
 
     def _described(self) -> tuple[ArrayInfo, ...]:

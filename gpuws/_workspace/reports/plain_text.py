@@ -118,6 +118,7 @@ def _count(entries: Sequence[ArrayInfo]) -> str:
 def checkpoint_text(info: CheckpointInfo, backend: str = "cuda") -> str:
     on_device = "in RAM" if backend == "host" else "on the device"
     place = {"device": on_device, "parked": "parked", "host": "in host RAM", "disk": "on disk"}[info.location]
+    place += f" ({format_size(info.shared_bytes)} of it shared)" if info.shared_bytes else ""
     return printable(f"checkpoint {info.label}: {format_list(info.names)}; {format_size(info.nbytes)} {place}")
 
 

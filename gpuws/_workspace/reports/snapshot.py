@@ -105,6 +105,7 @@ class CheckpointInfo:
     location: Literal["device", "parked", "host", "disk"]  # Parked is in host RAM, or a file for the host backend.
     made_in: int | None  # A cell's number, possibly from before a restart.
     non_finite: tuple[str, ...]  # The arrays and buffers that hold a NaN or an infinity.
+    shared_bytes: int = 0  # Of `nbytes`, those that an older checkpoint has too. They are held once.
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,9 +235,10 @@ def describe_checkpoint(entry: Entry) -> CheckpointInfo:
     return CheckpointInfo(
         label=checkpoint.label,
         names=tuple(saved.name for saved in checkpoint.entries),
-        nbytes=entry.nbytes(),
+        nbytes=checkpoint.nbytes,
         taken=checkpoint.moment,
         location=location,
         made_in=checkpoint.cell,
         non_finite=tuple(checkpoint.non_finite),
+        shared_bytes=checkpoint.nbytes - entry.nbytes(),
     )
