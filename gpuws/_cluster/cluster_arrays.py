@@ -103,6 +103,9 @@ class ClusterArrays:
         if not (lost := [number for number in range(spread.chunks) if number not in census.held]):
             return []
         spreading.hold(link.client, spread.id, recipes.decode(spread.recipes[spread.id]), lost)
+        link.wait(self._send(link))  # Its answer has the checksums, which show whether they came out the same.
+        with self._lock:
+            self._show_changes()
         return [f"{len(lost)} of {plural(spread.chunks, 'chunk')} computed again"]
 
     def _required_link(self) -> SchedulerLink:

@@ -80,12 +80,16 @@ def test_it_needs_no_large_temporary(k, statistics):
             watch = Watch(); watch.__enter__()
             def peak(): watch.__exit__(); return Watch.total
             pooled = xp.get_default_memory_pool().total_bytes()
+            def left(): return xp.get_default_memory_pool().total_bytes() - pooled
         """
     else:
         watch = """
             import tracemalloc; tracemalloc.start()
-            def peak(): return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+            def peak(): return tracemalloc.get_traced_memory()[1]
+            def left():
+                traces = tracemalloc.take_snapshot().traces; tracemalloc.stop()
+                return sum(trace.size for trace in traces if trace.domain == np.lib.tracemalloc_domain)
         """
     assert statistics(watch)["histogram"] == [1, 128 * MiB - 1]
     assert 0 < k.value("peak()") < 96 * MiB
-    assert BACKEND == "host" or k.value("xp.get_default_memory_pool().total_bytes() == pooled")
+    assert k.value("left()") < 1024  # Nothing stays behind, in the user's pool or as an array.

@@ -44,7 +44,8 @@ def test_a_script_needs_no_ipython_and_no_keeper(lab):
 def test_the_api_protects_modified_kept_arrays(sh):
     sh.run("w = ws.declare('w', lambda: xp.zeros(2), key=xp.ones(2), keep=True); w += 1")
     assert sh.value("ws.declare('w', list, key=xp.ones(2)) is w")
-    assert "(key changed). fresh=True rebuilds" in sh.attempt("ws.declare('w', list, key=xp.zeros(2))").traceback
+    refusal = sh.attempt("ws.declare('w', list, key=xp.zeros(2))").traceback
+    assert "(key changed)" in refusal and "ws.free('w')" in refusal and "ws.restore('w')" in refusal
 
 
 def test_a_snapshot_is_immutable_and_true(sh):
