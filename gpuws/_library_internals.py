@@ -262,6 +262,12 @@ RELIANCES = {
         "Every public way to list JAX's devices would start it, and so make the pool.",
         "reports do not name JAX's preallocation",
     ),
+    "Dask's tasks": Reliance(
+        "dask.array",
+        _in("dask._task_spec", "Task.func Task.args Task.kwargs DataNode.value"),
+        "A task remembers its token once it is used, and the public module of these classes may not be imported.",
+        "computing a Dask array counts as a change to it",
+    ),
     "Dask's workers": Reliance(
         "distributed",
         ("distributed:Worker._instances",),

@@ -150,8 +150,26 @@ def _of_method(method: Any, comparer: Comparer) -> object:
 
 
 def _of_dask_array(array: Any, comparer: Comparer) -> object:
-    """Dask derives the name from all that goes into the array, and its graph fills caches with use."""
-    return [array.name, array.chunks, array.dtype]
+    """Its name is not enough: the user may have chosen that, and its functions may read globals."""
+    return [array.name, array.chunks, array.dtype, array.dask]
+
+
+def _of_dask_graph(graph: Any, comparer: Comparer) -> object:
+    return [graph.layers]
+
+
+def _of_dask_layer(layer: Any, comparer: Comparer) -> object:
+    """A blockwise layer fills caches with use."""
+    return [layer.task, layer.indices, layer.output_indices, layer.new_axes, layer.concatenate, layer.io_deps]
+
+
+def _of_dask_task(task: Any, comparer: Comparer) -> object:
+    return [task.func, task.args, task.kwargs]
+
+
+def _of_dask_data(node: Any, comparer: Comparer) -> object:
+    """It may have been given a random key."""
+    return [node.value]
 
 
 def _of_path(path: Any, comparer: Comparer) -> object:
@@ -175,6 +193,10 @@ _FORMS: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
     ("pandas.core.generic", "NDFrame", _of_table),
     ("pandas.core.arrays._mixins", "NDArrayBackedExtensionArray", _of_pandas_array),
     ("dask.array.core", "Array", _of_dask_array),
+    ("dask.highlevelgraph", "HighLevelGraph", _of_dask_graph),
+    ("dask.blockwise", "Blockwise", _of_dask_layer),
+    ("dask._task_spec", "Task", _of_dask_task),
+    ("dask._task_spec", "DataNode", _of_dask_data),
     ("pyarrow", "Table", _of_arrow_table),
     ("pyarrow", "RecordBatch", _of_arrow_table),
 )

@@ -34,19 +34,33 @@ arguments = TrainingArguments("out", max_steps=2, per_device_train_batch_size=2,
                               disable_tqdm=True, use_cpu=device == "cpu", save_steps=2)
 Trainer(model, arguments, train_dataset=rows).train();
 """
+# A GPT-2 and its tokenizer, saved as the Hub would have them.
+FROM_A_CONFIG = """
+import tokenizers
+words = tokenizers.ByteLevelBPETokenizer()
+words.train_from_iterator(["The notebook has now crashed 0 1 2 3 times in a row."], show_progress=False)
+transformers.PreTrainedTokenizerFast(tokenizer_object=words._tokenizer).save_pretrained("tiny")
+sizes = dict(vocab_size=words.get_vocab_size(), n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained("tiny")
+"""
 
 
-def test_an_unchanged_run_all_with_lora_and_a_trainer_neither_rebuilds_nor_asks(lab, hub_cache):
+@pytest.mark.parametrize("name", ["tiny", "distilbert/distilgpt2"])
+def test_an_unchanged_run_all_with_lora_and_a_trainer_neither_rebuilds_nor_asks(lab, hub_cache, name):
     require("peft")
-    hub_cache("distilbert/distilgpt2")
+    forms = MODELS if name == "tiny" else {"two names": MODELS["two names"]}
+    if name != "tiny":
+        hub_cache(name)
     kernel = lab.kernel(HF_HUB_OFFLINE=1)
+    if name == "tiny":
+        kernel.run(IMPORTS, FROM_A_CONFIG)
     load = "AutoModelForCausalLM.from_pretrained(name).to(device)"
 
     def declare(lines):
-        kernel.run(PRELUDE, IMPORTS, "name = 'distilbert/distilgpt2'")
+        kernel.run(PRELUDE, IMPORTS, f"name = {name!r}")
         return "\n".join(kernel.run(cell) for cell in (DATA, lines.format(load=load), BASELINE))
 
-    for form, lines in MODELS.items():
+    for form, lines in forms.items():
         kernel.run("%gpu free --all")
         declare(lines)
         said = [declare(lines)]
@@ -54,7 +68,7 @@ def test_an_unchanged_run_all_with_lora_and_a_trainer_neither_rebuilds_nor_asks(
         kernel.run(TRAIN)
         trained = kernel.value("loss_of(model), float(baseline)")
         said.append(declare(lines))
-        if form == "two names":
+        if form == "two names" and name == "tiny":
             kernel.restart(crash=True)
             said.append(declare(lines))
         assert not any(word in "".join(said) for word in ("created", "rebuilt", "wrapped", "not checked")), said

@@ -162,3 +162,28 @@ def test_of_a_class_whose_instances_are_held_only_construction_counts(sh):
     source = "class Net:\n def __init__(self): self.reset()\n def reset(self): return {}\n def forward(self): return {}"
     assert status(sh.run(source.format(1, 1), "%gpu x = Net()", source.format(1, 2), "%gpu x = Net()")) == "reused"
     assert status(sh.run(source.format(2, 2), "%gpu x = Net()")) == "rebuilt (Net changed)"
+
+
+def test_an_index_that_is_a_global_here_and_a_local_there(sh):
+    line = "%gpu x = a[i] + total()"
+    sh.run("a = xp.ones(9); i = 0\ndef total(): return sum(a[i] for i in range(9))", line)
+    assert status(sh.run(line)) == "reused"
+    assert status(sh.run("a[5] = 0", line)) == "rebuilt (a changed)"
+
+
+def test_a_name_that_falls_back_on_a_builtin_has_changed(sh):
+    sh.run("def abs(n): return n", "%gpu x = abs(-1)", "del abs", "%gpu x = abs(-1)")
+    assert sh.value("int(x)") == 1
+
+
+@pytest.mark.parametrize("base", ["typing.NamedTuple", "msgspec.Struct"])
+def test_the_defaults_of_a_record_count(sh, base):
+    source, line = f"import msgspec, typing\nclass Config({base}):\n    n: int = {{}}", "%gpu x = xp.ones(Config().n)"
+    assert status(sh.run(source.format(1), line, source.format(1), line)) == "reused"
+    assert status(sh.run(source.format(2), line)) == "rebuilt (Config changed)"
+
+
+def test_an_edit_to_an_unused_method_of_an_annotated_class_is_no_change(sh):
+    source = "class Net:\n    n: int = 2\n    def make(self) -> int: return self.n\n    def other(self): return {}"
+    line = "%gpu x = Net().make()"
+    assert status(sh.run(source.format(1), line, source.format(2), line)) == "reused"

@@ -110,6 +110,29 @@ def test_another_seed_rebuilds_or_asks(sh, source):
     assert run_all(sh, source, seed=2)[0][0].startswith("reused (modified")
 
 
+@pytest.mark.parametrize("cell", ["# The seed is above.", "seed = 3", "np.random.default_rng(seed=1);"])
+def test_a_cell_that_only_speaks_of_a_seed_sets_none(sh, cell):
+    assert status(sh.run("np.random.seed(0)", *[f"{cell}\n%gpu x = np.random.rand(3)"] * 2)) == EARLIER_DRAW
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        ["np.random.seed({}); np.random.rand(5000);"],
+        ["start(); np.random.rand({});"],
+        ["starts[0]()", "np.random.rand({});"],
+        ["%gpu y = (np.random.seed(0), np.random.rand({}))[1]"],
+    ],
+    ids=["hidden by draws", "in a function", "in no code that is seen", "in a declaration"],
+)
+def test_seeding_is_noticed_however_it_is_done(sh, above):
+    sh.run("def start(): np.random.seed(0)\nstarts = [start]")
+    for n in (3, 6):
+        sh.run(*(cell.format(n) for cell in above), "%gpu x = np.random.rand(3)")
+    sh.run(*(cell.format(6) for cell in above))
+    assert sh.value("x.tolist() == np.random.rand(3).tolist()")
+
+
 def test_a_seed_that_is_set_later_rebuilds_only_what_no_work_rests_on(lab):
     cell = "\n".join(f"%gpu --keep {name} = np.random.rand(3)" for name in ("trained", "data", "loose"))
     kernel = lab.kernel()

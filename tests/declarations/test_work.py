@@ -176,6 +176,40 @@ def test_an_array_that_a_declaration_writes_to_holds_no_work(sh):
     assert sh.run("n = 3", cell).count("rebuilt") == 2 and sh.value("b.tolist()") == [4] * 3
 
 
+def test_a_write_that_cannot_be_undone_is_not_made_twice_under_run_all(sh):
+    first, second = "%gpu --keep a = xp.ones(999)", "%gpu b = xp.add(a, n, out=a) * 2"
+    assert sh.run("n = 1", f"{first}\n{second}", f"{first}\n{second}").count("reused") == 2
+    (free,) = answers(sh.refusal(f"n = 2\n{first}\n{second}"))
+    sh.run(free, first, second)
+    assert sh.value("int(b[0])") == 6
+    sh.run(second.replace("%gpu", "%gpu --fresh"))  # Alone, it adds up, as in plain Python.
+    assert sh.value("int(b[0])") == 10
+    assert status(sh.run("del b", first)) == "rebuilt (an earlier b wrote to it)"
+
+
+COUNTER = "class Counter:\n    n = 0\n    def add(self, k): self.n += k; return self.n"
+
+
+def test_any_other_change_to_an_object_is_undone_under_run_all(sh):
+    cell = "%gpu --keep counter = Counter()\n%gpu x = counter.add(k)"
+    assert sh.run(COUNTER, "k = 1", cell, "first = counter", cell).count("reused") == 2
+    sh.run("k = 2", cell)
+    assert sh.value("(int(x), counter.n, counter is first)") == (2, 2, True)
+    sh.run("del x", cell, "k = 3", "%gpu x = counter.add(k)")
+    assert sh.value("(int(x), counter is first)") == (5, True)
+
+
+def test_what_is_written_only_once_is_work(sh):
+    sh.run("n = 999", "%gpu --keep a = xp.ones(n)", "%gpu --once b = xp.add(a, 1, out=a).sum()", "n += 1")
+    assert "a is kept and has been modified" in sh.refusal("%gpu --keep a = xp.ones(n)")
+
+
+def test_work_is_set_aside_if_a_new_line_may_only_seem_to_read_it(sh):
+    sh.run("def init(n, again=False): return w if again else xp.zeros(n)", "%gpu --keep w = init(2)", "w += 7")
+    sh.run(line_back(sh.run("%gpu --keep w = init(3)")))
+    assert sh.value("w.tolist()") == [7, 7]
+
+
 # Edits to methods.
 
 NET = """

@@ -48,6 +48,9 @@ _DEFAULTS = {
     "jax.threefry": _Default(
         "jax", "jax_threefry_partitionable", "True", lambda jax: jax.config.jax_threefry_partitionable
     ),
+    "sklearn.output": _Default(
+        "sklearn", "scikit-learn's transform_output", "default", lambda sk: sk.get_config()["transform_output"]
+    ),
 }
 
 

@@ -1,0 +1,139 @@
+"""Libraries as inputs: where they lie, their lazy collections and their settings."""
+
+import importlib.metadata
+import os
+
+import pytest
+from harness import PRELUDE, require
+
+
+def status(text):
+    return text.splitlines()[-1].split("  ")[-1]
+
+
+@pytest.mark.parametrize("is_installed", [True, False], ids=["pip install --target", "checkout"])
+def test_a_library_outside_site_packages_is_not_followed_as_the_users_code(lab, tmp_path, is_installed):
+    require("pandas")
+    distribution = importlib.metadata.distribution("pandas")
+    (target := tmp_path / "target").mkdir()
+    for name in {file.parts[0] for file in distribution.files}:
+        if is_installed or not name.endswith(".dist-info"):
+            (target / name).symlink_to(distribution.locate_file(name))
+    setup = f"sys.path.insert(0, {str(target)!r}); import pandas; from gpuws._origins import logic_digest"
+    line = "%gpu --keep table = pandas.DataFrame({'a': [1.0, 2.0]}).rolling(1).mean()"
+    kernel = lab.kernel()
+    kernel.run(setup, line, "table.loc[0, 'a'] = 5; table.describe();")
+    assert kernel.value("pandas.__file__").startswith(str(target))
+    assert kernel.value("logic_digest.cache_info().currsize") == 0  # None of its functions was read.
+    kernel.restart()
+    assert status(kernel.run(PRELUDE, setup, line)) == "reattached (modified; --fresh resets)"
+
+
+def test_the_users_module_beside_installed_ones_is_still_followed(sh, tmp_path):
+    (tmp_path / "other-1.0.dist-info").mkdir()
+    (tmp_path / "other-1.0.dist-info/RECORD").write_text("other.py,,\nmine_too/__init__.py,,\n")
+    for name in ("other", "mine"):
+        (tmp_path / f"{name}.py").write_text("N = 1\ndef make(): return N")
+    cell = "%gpu a = other.make()\n%gpu b = mine.make()"
+    said = sh.run("import mine, other", cell, "mine.N = other.N = 2", cell)
+    assert list(map(status, said.splitlines())) == ["reused", "rebuilt (mine.make changed)"]
+
+
+def edit(path, text):
+    """As if later, since Python tells an edit by the second."""
+    moment = path.stat().st_mtime + 2
+    path.write_text(text)
+    os.utime(path, (moment, moment))
+
+
+def test_a_large_checkout_counts_by_the_source_that_is_loaded(sh, tmp_path):
+    (package := tmp_path / "large").mkdir()
+    (package / "__init__.py").write_text("from . import sizes\n" + "# More of it.\n" * 50_000)
+    (package / "sizes.py").write_text("calls = []\ndef size(): calls.append(1); return 1")
+    line = "%gpu x = xp.ones(large.sizes.size())"
+    assert status(sh.run("import importlib, large", line, "large.sizes.size();", line)) == "reused"
+    edit(package / "sizes.py", "def size(): return 2")
+    assert status(sh.run(line)) == "reused"
+    assert status(sh.run("importlib.reload(large.sizes);", line)) == "rebuilt (large changed)"
+    assert status(sh.run(line)) == "reused" and sh.value("len(x)") == 2
+
+
+def test_a_module_that_only_the_declaration_imports_counts_after_a_restart(lab):
+    (module := lab.directory / "mine.py").write_text("def make(): return 1")
+    kernel, cell = lab.kernel(), "%%gpu build --keep x\nfrom mine import make\nx = make()"
+    kernel.run(cell)
+    kernel.restart()
+    assert status(kernel.run(PRELUDE, cell)) == "reattached"
+    edit(module, "def make(): return 2")
+    kernel.restart()
+    assert status(kernel.run(PRELUDE, cell)) == "rebuilt (mine changed)" and kernel.value("int(x)") == 2
+
+
+def test_a_reloaded_module_is_not_read_from_its_earlier_source(sh, tmp_path):
+    source = "SIZES = dict(a=1, b=2)\ndef size(): return SIZES[{!r}]"
+    (tmp_path / "mine.py").write_text(source.format("a"))
+    sh.run("import importlib, mine", "%gpu x = mine.size()")
+    edit(tmp_path / "mine.py", source.format("b"))
+    sh.run("importlib.reload(mine);", "%gpu x = mine.size()", "mine.SIZES['b'] = 3", "%gpu x = mine.size()")
+    assert sh.value("int(x)") == 3
+
+
+DASK = """
+import dask, dask.array as da, dask.bag
+k, data = 1, np.arange(8.0)
+def scaled(block): return block * k
+"""
+
+
+@pytest.mark.parametrize(
+    ("collection", "change"),
+    [
+        ("da.ones(8, chunks=4).map_blocks(scaled) + 1", "k = 2"),
+        ("da.ones(8, chunks=4).map_blocks(lambda block: scaled(block)).sum()", "k = 2"),
+        ("da.from_delayed(dask.delayed(scaled, pure=True)(data), (8,), float)", "k = 2"),
+        ("da.from_array(data, chunks=4, name='data')[2:]", "data = data + 1; v = make()"),
+        ("da.ones(8, chunks=4).map_blocks(np.add, k, name='added')", "k = 2; v = make()"),
+        ("dask.delayed(scaled, pure=True)(data)", "k = 2"),
+        ("dask.bag.from_sequence([1, 2]).map(scaled).sum()", "k = 2"),
+    ],
+)
+def test_a_dask_collection_counts_by_its_tasks(sh, collection, change):
+    require("dask")
+    value = "np.asarray(v.compute(scheduler='threads'))"
+    line = f"%gpu x = {value}"
+    sh.run(DASK, f"def make(): return {collection}\nv = make()", line)
+    assert status(sh.run(f"{value};", line)) == status(sh.run("v = make()", line)) == "reused"
+    assert status(sh.run(change, line)).startswith("rebuilt")
+    assert sh.value("x.tolist()") == sh.value(f"{value}.tolist()")
+
+
+@pytest.mark.parametrize(
+    ("library", "expression", "setting", "label"),
+    [
+        (
+            "jax",
+            "jax.random.uniform(jax.random.key(0), (3,))",
+            "jax.threefry_partitionable(False)",
+            "jax_threefry_partitionable",
+        ),
+        (
+            "sklearn.preprocessing",
+            "sklearn.preprocessing.Normalizer().fit_transform(np.eye(2))",
+            "sklearn.config_context(transform_output='pandas')",
+            "scikit-learn's transform_output",
+        ),
+    ],
+)
+def test_a_librarys_setting_rebuilds(sh, library, expression, setting, label):
+    require(library.partition(".")[0])
+    line = f"%gpu x = {expression}"
+    assert status(sh.run(f"import {library}", line, line)) == "reused"
+    assert status(sh.run(f"with {setting}:\n    {line}")) == f"rebuilt ({label} changed)"
+
+
+def test_a_variable_that_only_a_query_names_counts(sh):
+    require("pandas")
+    line = "%gpu a = table.query('a > @least').a.to_numpy()"
+    sh.run("import pandas; table = pandas.DataFrame({'a': [1, 2, 3]}); least = 1", line)
+    assert status(sh.run(line)) == "reused"
+    assert status(sh.run("least = 2", line)) == "rebuilt (least changed)"
