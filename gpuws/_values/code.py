@@ -159,7 +159,14 @@ def _set_function_state(function: FunctionType, state: tuple[dict[str, Any], ...
 
 def reduce_code(code: CodeType, traversal: Traversal) -> Reduction:
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return _code, (marshal.dumps(code, 2), importlib.util.MAGIC_NUMBER, python, code.co_qualname)
+    # Format 2 does not show which objects are shared, but lacks the constant slices of Python 3.14.
+    has_slices = any(type(value) is slice for inner in origins.codes_in(code) for value in inner.co_consts)
+    return _code, (
+        marshal.dumps(code, marshal.version if has_slices else 2),
+        importlib.util.MAGIC_NUMBER,
+        python,
+        code.co_qualname,
+    )
 
 
 @rebuilder("code")

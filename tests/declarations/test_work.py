@@ -187,7 +187,7 @@ def test_a_write_that_cannot_be_undone_is_not_made_twice_under_run_all(sh):
     assert status(sh.run("del b", first)) == "rebuilt (an earlier b wrote to it)"
 
 
-COUNTER = "class Counter:\n    n = 0\n    def add(self, k): self.n += k; return self.n"
+COUNTER = "class Counter:\n    def __init__(self): self.n = 0\n    def add(self, k): self.n += k; return self.n"
 
 
 def test_any_other_change_to_an_object_is_undone_under_run_all(sh):

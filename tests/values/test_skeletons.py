@@ -460,10 +460,14 @@ def test_a_part_that_cannot_be_pickled_is_named_by_its_path():
 
 def test_a_value_that_is_too_deep_is_refused_with_a_remedy():
     value = []
-    for _ in range(5000):
+    for _ in range(200_000):  # From Python 3.14 on, the size of the stack is the limit.
         value = [value]
     with pytest.raises(Unstorable, match="chain is nested too deeply"):
         take_apart(value, "chain")
+
+
+def test_a_lambda_with_a_constant_slice_comes_back():
+    assert restarted(lambda rows: [row[1:] for row in rows[:1]])([[1, 2], [3]]) == [[2]]
 
 
 def test_a_damaged_or_later_skeleton_is_refused():

@@ -78,7 +78,7 @@ def input_changes(old: Signature, survey: Survey, with_contents: bool) -> list[C
         is_foreign = any(before.is_foreign for before in old.inputs.values())
         new = ((key, reading) for key, reading in survey.readings.items() if key not in old.inputs)
         found += [Change(each.label, "unchecked" if is_foreign else "data", root_of(key)) for key, each in new]
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _change(variable: str, before: Fingerprint, reading: Reading, with_contents: bool) -> Change | None:
