@@ -22,11 +22,15 @@ ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin")
 PYTHON = PROGRAMS / ("python.exe" if sys.platform == "win32" else "python")
 
+# PyPI's PyTorch for Linux brings gigabytes of CUDA. The CPU build is sought where pip looks anyway, and then here.
+CPU_TORCH, CPU_TORCH_INDEX = "torch==2.13.0+cpu", "https://download.pytorch.org/whl/cpu"
+
+FOR_TESTS = ["test", "frameworks", "dask"]
 COMMANDS = {
     # JupyterLab opens a file only in a browser that it starts itself. The address also serves the link that it prints.
     "tour": (["lab"], ["-m", "jupyterlab", "notebooks", "--LabApp.default_url=/lab/tree/tour.ipynb"]),
-    "test": (["test"], ["-m", "pytest"]),
-    "bench": (["test"], ["tests/benchmarks/run.py"]),
+    "test": (FOR_TESTS, ["-m", "pytest"]),
+    "bench": (FOR_TESTS, ["tests/benchmarks/run.py"]),
 }
 
 
@@ -56,6 +60,17 @@ def has_card_before_turing(driver: ctypes.CDLL) -> bool:
     return False
 
 
+def install_cpu_torch() -> None:
+    """If it cannot be had, the extra that asks for PyTorch gets the usual build."""
+    if not subprocess.call([PYTHON, "-c", "import importlib.util as u; exit(not u.find_spec('torch'))"]):
+        return
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-deps", "--retries=1", CPU_TORCH]
+    for source in ([], ["--index-url", CPU_TORCH_INDEX]):
+        if not subprocess.call([*pip, *source], stderr=subprocess.DEVNULL):
+            return
+    print("PyTorch's build for the CPU is out of reach, so the larger one is installed.", flush=True)
+
+
 def install(extras: list[str]) -> None:
     requirement = f".[{','.join(sorted({*extras, *cuda_extras()}))}]".removesuffix("[]")
     digest = hashlib.sha256(requirement.encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
@@ -69,6 +84,8 @@ def install(extras: list[str]) -> None:
         except subprocess.CalledProcessError:
             sys.exit("This Python cannot put pip in an environment. On Debian or Ubuntu, install python3-venv.")
         (ENVIRONMENT / "made").touch()
+    if "frameworks" in extras and sys.platform == "linux" and not cuda_extras():
+        install_cpu_torch()
     if subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", requirement], cwd=ROOT):
         sys.exit("The installation failed. Mend what pip reports above, and run this again.")
     done.touch()
@@ -84,6 +101,8 @@ def main(command: str = "", *arguments: str) -> int:
         sys.exit(__doc__)
     extras, program = COMMANDS[command]
     install(extras)
+    if command == "tour":
+        program = [*program, "--MappingKernelManager.default_kernel_name=gpuws"]
     if command == "tour" and hasattr(os, "geteuid") and os.geteuid() == 0:
         program = [*program, "--allow-root"]  # As in most GPU containers.
     os.chdir(ROOT)

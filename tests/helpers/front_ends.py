@@ -42,7 +42,7 @@ def install_kernel(lab):
 class Server:
     """A real server, which is told what a browser would tell it. `app` is `jupyterlab` or `notebook`."""
 
-    def __init__(self, lab, app):
+    def __init__(self, lab, app, *more_options):
         require(app)
         install_kernel(lab)
         self.root = lab.directory / "notebooks"
@@ -56,7 +56,7 @@ class Server:
         options += ["--ServerApp.jpserver_extensions=jupyter_lsp=False", "--FileContentsManager.delete_to_trash=False"]
         env = lab.env | {"JUPYTER_TOKEN": self._token}
         with open(lab.directory / "server.log", "a") as log:
-            command = [sys.executable, "-m", app, *options]
+            command = [sys.executable, "-m", app, *options, *more_options]
             self.process = subprocess.Popen(command, env=env, cwd=self.root, stdout=log, stderr=log)
         try:
             eventually(self._is_up, DEADLINE)
@@ -92,8 +92,8 @@ class Server:
             if session["path"] == old:
                 self.api(f"sessions/{session['id']}", "PATCH", path=new, name=os.path.basename(new))
 
-    def open(self, path, name=None):
-        name, kernel = name or os.path.basename(path), {"name": "python3"}
+    def open(self, path, name=None, kernel_name="python3"):
+        name, kernel = name or os.path.basename(path), {"name": kernel_name}
         self._sessions.append(
             Session(self, self.api("sessions", "POST", path=path, name=name, type="notebook", kernel=kernel))
         )
@@ -121,6 +121,15 @@ class Session(Kernel):
         client.load_connection_file()
         return client
 
+    def _connect(self):
+        super()._connect()
+        self._pid = None
+
+    @property
+    def pid(self):
+        self._pid = self._pid or self.value("__import__('os').getpid()")
+        return self._pid
+
     def _is_alive(self):
         return self._server.process.poll() is None
 
@@ -128,6 +137,16 @@ class Session(Kernel):
         self.client.stop_channels()
         self._server.api(f"kernels/{self._kernel_id}/restart", "POST")
         self._connect()
+
+    def crash(self):
+        """Kill the kernel, and wait for the one that the server starts by itself."""
+        pid = self.pid
+        self.client.stop_channels()
+        kill(pid)
+        self._connect()
+
+    def interrupt(self):
+        self._server.api(f"kernels/{self._kernel_id}/interrupt", "POST")
 
     def stop(self):
         self.client.stop_channels()

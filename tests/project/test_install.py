@@ -23,6 +23,15 @@ import importlib.metadata, pathlib, gpuws
 package = pathlib.Path(gpuws.__file__).parent
 print(package, *(path.name for path in package.rglob("*") if path.is_file()), sep="\\n")
 """
+KERNEL = """
+import sys
+from jupyter_client.manager import start_new_kernel
+manager, client = start_new_kernel(kernel_name="gpuws")
+reply = client.execute_interactive("get_ipython().kernel.parent.gpuws_spare;", output_hook=lambda message: None)
+print(manager.kernel_spec.display_name, type(manager.provisioner).__name__, reply["content"]["status"] == "ok")
+print("numpy" in sys.modules)
+manager.shutdown_kernel(now=True)
+"""
 
 
 def build_into(directory):
@@ -54,6 +63,7 @@ def test_the_tour_and_the_model_example_run_and_every_file_is_there(lab, sources
     assert package.startswith(str(tmp_path))
     assert {"py.typed", "gpuws.cuh", *os.listdir(ROOT / "nbextension")} <= set(names)
     assert "backend" in run("gpuws", "doctor")
+    assert run("python", "-c", KERNEL).split() == ["Python", "(gpuws)", "SpareProvisioner", "True", "False"]
     assert "created" in run("ipython", "--ext=gpuws", "-c", "%gpu a = xp.asarray([1])")
     run("jupyter", "nbconvert", "--execute", "--to=notebook", f"--output-dir={tmp_path}", ROOT / "notebooks/tour.ipynb")
     assert "reused (modified" in str(nbformat.read(tmp_path / "tour.ipynb", as_version=4))
@@ -62,6 +72,15 @@ def test_the_tour_and_the_model_example_run_and_every_file_is_there(lab, sources
     if kind != "sdist":  # The wheel was built from it.
         hub_cache("distilbert/distilgpt2")
         check_that_the_readmes_model_survives_a_crash(lab, programs / "python", Path(package))
+
+
+def test_an_editable_install_has_the_kernel_too(lab, tmp_path):
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    installed = lab.python("-m", "pip", "--python", python, "install", "--no-compile", "-e", ROOT, PYTHONPATH="")
+    assert installed.returncode == 0, installed.stderr
+    said = subprocess.check_output([python, "-c", KERNEL], cwd=tmp_path, env=lab.env | {"PYTHONPATH": ""}, text=True)
+    assert said.split() == ["Python", "(gpuws)", "SpareProvisioner", "True", "False"]
 
 
 def check_that_the_readmes_model_survives_a_crash(lab, python, package):

@@ -10,6 +10,7 @@ from ..._units import format_list, format_size, printable
 from ..._workspace.reports import readers, workspaces
 from ..._workspace.reports.doctor import diagnose
 from .. import keep_lines, restore_lines, tables
+from ..jupyter_kernel import describe_spare
 from ..status_lines import MOST_LINES, status_line
 from .context import Context
 
@@ -32,7 +33,7 @@ def why(context: Context, arguments: Arguments) -> None:
 
 def doctor(context: Context, arguments: Arguments) -> None:
     runtime = context.runtime
-    print(diagnose(context.ws, runtime.backend, runtime.store.keeper, runtime.transfers.pinned))
+    print(diagnose(context.ws, runtime.backend, runtime.store.keeper, runtime.transfers.pinned, describe_spare()))
 
 
 def trim(context: Context, arguments: Arguments) -> None:

@@ -110,13 +110,21 @@ def _keeper_rows(settings: WorkspaceSettings, keeper: KeeperLink) -> Iterator[tu
         yield "workspace", "has no name here, so entries end with this process. GPUWS_WORKSPACE gives it one."
 
 
-def diagnose(settings: WorkspaceSettings, backend: LazyBackend, keeper: KeeperLink, pinned: PinnedMemory) -> str:
+def diagnose(
+    settings: WorkspaceSettings,
+    backend: LazyBackend,
+    keeper: KeeperLink,
+    pinned: PinnedMemory,
+    spare: str | None = None,
+) -> str:
     version, limit = selection.driver_version(), system.descriptor_limit()
     rows = [
         ("versions", _versions()),
         ("driver", "none" if version is None else f"CUDA {version[0]}.{version[1]}"),
     ]
     rows += [*_backend_rows(settings, backend), *_keeper_rows(settings, keeper)]
+    if spare:
+        rows.append(("spare", spare))
     rows.append(("capacity", format_size(settings.capacity) if settings.capacity else "no limit"))
     if os.environ.get("CUPY_GPU_MEMORY_LIMIT") and not settings.capacity:
         rows.append(("limit", _POOL_LIMIT))
