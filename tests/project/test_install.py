@@ -112,7 +112,8 @@ def test_it_installs_beside_colabs_pins_and_runs_the_tour_and_a_restart(lab, sou
     pip("install", "--no-compile", sources["wheel"])
     after = pip("freeze")
     assert before <= after and "ipython==7.34.0" in after
-    assert {line.split()[0].partition("==")[0] for line in after - before} == {"gpuws", "pyelftools"}
+    added = {line.split()[0].partition("==")[0].replace("_", "-") for line in after - before}
+    assert added == {"gpuws", "inotify-simple", "msgspec", "pyelftools"}
 
     k = lab.kernel(load=False, python=python, PYTHONPATH=ROOT / "tests/helpers", GPUWS_BACKEND="host")
     cells = [
@@ -123,6 +124,7 @@ def test_it_installs_beside_colabs_pins_and_runs_the_tour_and_a_restart(lab, sou
     said = "".join(result.text for result in results)
     assert failed == [] and "reused (modified" in said and "Please report this" not in said
     k.run(LOAD, "%gpu free --all", "%gpu --keep kept = xp.asarray([1])\n%gpu plain = xp.asarray([2])", "kept += 1")
+    assert "inotify" not in k.run("%gpu doctor")
     assert k.value("gpuws.__file__").startswith(str(tmp_path)) and "%gpu why kept" in k.complete("%gpu why ke")
     k.run("import weakref; x = gpuws.xp.ones(9); alive = weakref.ref(x)", "x")
     k.run(*k.value("[holder.release for holder in ws.why('x').holders]"))
