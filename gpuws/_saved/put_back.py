@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,11 +20,11 @@ from .._memory.backend import Array, Block
 from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import identity, uninterrupted
-from .._values import code, object_ids
+from .._values import object_ids
 from .._values.buffers import Buffer
 from .._values.header import header_of
 from .._values.object_ids import Containers
-from .._values.overwriting import Overwriting
+from .._values.overwriting import Overwriting, rehearse
 from .._values.skeleton import Parts, Unloadable
 from .capture import GRADIENTS, Capturer, gradients_in, is_wrapped
 from .saved import copy_spans, gpu_of, saved_copy, span_at
@@ -49,6 +49,18 @@ class _Job:
     @property
     def needs_loading(self) -> bool:
         return self.saved.is_object and (self.value is not None or not self.goes_on_waiting)
+
+    def differs_only_in_bytes(self, in_place: Container[Span]) -> bool:
+        is_same = self.parts is not None and self.parts.skeleton == self.saved.recording.skeleton
+        return is_same and all(member.span in in_place for member in self.saved.members)
+
+
+@contextlib.contextmanager
+def _naming(job: _Job) -> Iterator[None]:
+    try:
+        yield
+    except Unloadable as error:
+        raise Error(f"{job.saved.name} cannot be put back. {error}") from None
 
 
 class _Targets:
@@ -113,15 +125,17 @@ class PutBack:
             for entry in unsettled:
                 self._recorder.record(entry, math.inf)
             jobs, targets = self._plan(saved, variables, namespace, keep_waiting)
-        in_place = set(targets.spans)
+        in_place = dict(targets.spans)
         for job in jobs:
             self._find_room(job.saved, targets, may_take_memory)
+        copy_spans(self._backend(), {source: new for source, new in targets.spans.items() if source not in in_place})
+        self._rehearse(jobs, targets, in_place)
         touched = [job.entry for job in jobs if job.entry]
         idle = [entry for entry in touched if not entry.in_use]
         with uninterrupted():  # From the first write on, only finishing leaves the entries whole.
             store.set_in_use(idle, True)
             try:
-                copy_spans(self._backend(), targets.spans)
+                copy_spans(self._backend(), in_place)
                 self._load_objects([job for job in jobs if job.needs_loading], targets, in_place)
                 returned = [self._commit(job, targets, namespace, job.saved.name in pristine) for job in jobs]
             except BaseException:
@@ -161,9 +175,6 @@ class PutBack:
                 jobs[each.name] = self._job_for_entry(each, targets, keep_waiting)
             elif not keep_waiting:
                 jobs[each.name] = self._job_for_value(each, (namespace or {}).get(each.name), targets)
-        for job in jobs.values():
-            if job.needs_loading:
-                _require_classes(job.saved)
         return list(jobs.values()), targets
 
     def _has_buffers_to_move(self, job: _Job) -> bool:
@@ -247,28 +258,35 @@ class PutBack:
             targets.spans.update(zip(group, (span for span, _ in memories), strict=True))
             targets.holders.append(memories)
 
-    def _load_objects(self, jobs: list[_Job], targets: _Targets, in_place: Container[Span]) -> None:
+    def _memories(self, job: _Job, targets: _Targets) -> list[Array]:
         def memory_of(span: Span) -> Array:
             buffer = targets.buffers.get(span)
             return self._store.blocks.view(targets.spans[span]) if buffer is None else buffer.as_bytes()
 
+        return [member.part_of(memory_of(member.span)) for member in job.saved.members]
+
+    def _rehearse(self, jobs: list[_Job], targets: _Targets, in_place: Container[Span]) -> None:
+        """If anything live is to be overwritten, see first that everything loads."""
+        for job in jobs if in_place or any(job.value is not None for job in jobs) else ():
+            if job.needs_loading and not job.differs_only_in_bytes(in_place):
+                with _naming(job):
+                    rehearse(job.saved.recording.skeleton, self._memories(job, targets))
+
+    def _load_objects(self, jobs: list[_Job], targets: _Targets, in_place: Container[Span]) -> None:
         live, is_read_only = [job.parts for job in jobs if job.parts], self._store.blocks.attached_at
         overwriting = Overwriting(
             {node for parts in live for node in parts.writable_arrays(is_read_only)},
             {key: container for parts in live for key, container in parts.containers.by_id.items()},
         )
         for job in sorted(jobs, key=lambda job: -sharers.generation_of(job.saved)):
-            skeleton, members = job.saved.recording.skeleton, job.saved.members
             if job.parts is not None:
                 job.parts.clear_gradients()
-                if job.parts.skeleton == skeleton and all(member.span in in_place for member in members):
-                    overwriting.done.update(job.parts.nodes, job.parts.containers.by_id)  # Only buffers had changed.
+                if job.differs_only_in_bytes(in_place):
+                    overwriting.done.update(job.parts.nodes, job.parts.containers.by_id)
                     continue
-            memories = [member.part_of(memory_of(member.span)) for member in members]
-            try:
-                (job.value, job.containers), job.parts = overwriting.load(skeleton, memories), None
-            except Unloadable as error:
-                raise Error(f"{job.saved.name} cannot be put back. {error}") from None
+            with _naming(job):
+                loaded = overwriting.load(job.saved.recording.skeleton, self._memories(job, targets))
+            (job.value, job.containers), job.parts = loaded, None
 
     def _commit(self, job: _Job, targets: _Targets, namespace: Namespace | None, is_pristine: bool) -> Returned:
         store, saved = self._store, job.saved
@@ -364,10 +382,3 @@ class PutBack:
                 store.set_lineage(entry, lineage._replace(born=entry.born))
             store.reset(entry, saved, checksums)
         return entry
-
-
-def _require_classes(saved: Entry) -> None:
-    """Asked before anything is overwritten."""
-    for module, name in saved.lineage.live_classes:
-        if module == "__main__" and code.look_up(module, name) is None:
-            raise Error(f"{saved.name} needs {name}, which is not defined yet. Run the cell that defines it first.")

@@ -60,7 +60,9 @@ class Overwriting:
     def load(self, skeleton: bytes, memories: Sequence[Array]) -> Loaded:
         """`memories` hold the old bytes already."""
         header, stream = split(skeleton)
-        loaded = load(stream, _Overwriter(header, memories, self))
+        overwriter = _Overwriter(header, memories, self)
+        loaded = load(stream, overwriter)
+        overwriter.empty_the_rest()
         self.done |= header.ids()
         return loaded
 
@@ -111,6 +113,12 @@ class _Overwriter(Builder):
             arrays.plain(live)[...] = arrays.plain(loaded)
         return True
 
+    def empty_the_rest(self) -> None:
+        """An object that had no attributes has no state in the skeleton, so nothing has filled it."""
+        for instance in self.alive:
+            if identity(instance) in self._blank:
+                self.fill(instance, (None, None, None, None))
+
     def fill(self, instance: Any, contents: tuple[Any, ...]) -> None:
         if identity(instance) in self._tensors:
             attributes, _, *gradient_dtype = contents[0]
@@ -119,7 +127,9 @@ class _Overwriter(Builder):
         if identity(instance) not in self._blank:
             super().fill(instance, contents)
             return
-        if type(instance) is not (kind := self._blank[identity(instance)]):  # It was lazy, or has been parametrized.
+        if type(instance) is not (
+            kind := self._blank.pop(identity(instance))
+        ):  # It was lazy, or has been parametrized.
             with contextlib.suppress(TypeError):  # The class was defined again, with other slots.
                 object.__setattr__(instance, "__class__", kind)
         earlier = self.refills.empty(instance)

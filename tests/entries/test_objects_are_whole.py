@@ -198,6 +198,20 @@ def test_a_generator_whose_state_lies_in_curand_is_refused(sh):
 # Rollbacks.
 
 
+def test_a_rollback_that_cannot_be_finished_is_not_begun(sh):
+    sh.run("class Part:\n    def __setstate__(self, state): vars(self).update(state)", "part = Part(); part.n = 0")
+    sh.run("%gpu --keep a = {'losses': [1], 'x': xp.zeros(999)}", "%gpu --keep b = [part]", "%gpu checkpoint")
+    sh.run("a['losses'].append(2); a['x'] += 1; part.n = 1", "Part.__setstate__ = lambda self, state: 1 / 0")
+    assert "ZeroDivisionError" in sh.refusal("%gpu rollback")
+    assert sh.value("a['losses'], int(a['x'].sum()), b[0] is part, part.n") == ([1, 2], 999, True, 1)
+    assert "torn" not in sh.run("%gpu ls")
+
+
+def test_an_object_that_had_no_attributes_loses_those_that_it_was_given(sh):
+    sh.run("class Empty: pass", "%gpu --keep x = Empty()", "%gpu checkpoint", "held = x; x.n = 1", "%gpu rollback")
+    assert sh.value("x is held, vars(x)") == (True, {})
+
+
 @pytest.mark.parametrize(
     ("generator", "draw"),
     [
