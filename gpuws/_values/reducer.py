@@ -153,8 +153,9 @@ class Rules(dict[type, Rule]):
 class Reducer:
     """Serves one traversal, since classes may be edited and libraries imported between two."""
 
-    def __init__(self) -> None:
+    def __init__(self, probes_models: bool = False) -> None:
         self.rules = Rules()
+        self._probes_models = probes_models  # Whether `can_store` looks into the models that a part refers to.
         self.left_out: list[tuple[object, str]] = []
         self._probe: _Probe | None = None
         self._verdicts: dict[int, tuple[object, bool]] = {}
@@ -168,7 +169,7 @@ class Reducer:
     def can_store(self, part: object) -> bool:
         if identity(part) not in self._verdicts:
             # One pickler serves all, so that what many hooks share is pickled once.
-            self._probe = self._probe or _Probe()
+            self._probe = self._probe or _Probe(self._probes_models)
             try:
                 self._probe.dump(part)
             except Exception:
@@ -183,14 +184,14 @@ def stays_in_place(value: object) -> bool:
 
 
 class _Probe(pickle.Pickler):
-    """Pickles a part, such as a hook, without the model that it refers to."""
+    """Pickles a part only to see whether it can. A hook is tried without the model that it refers to."""
 
-    def __init__(self) -> None:
+    def __init__(self, enters_models: bool) -> None:
         super().__init__(io.BytesIO(), PROTOCOL)
-        self._reducer = Reducer()
+        self._reducer, self._enters_models = Reducer(), enters_models
 
     def reducer_override(self, value: object) -> Any:
-        if stays_in_place(value) or tensors.is_tensor(value) or isinstance(value, Region):
+        if (stays_in_place(value) and not self._enters_models) or tensors.is_tensor(value) or isinstance(value, Region):
             return tuple, ()
         return self._reducer.reduce(value)
 

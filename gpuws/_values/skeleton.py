@@ -34,7 +34,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, PROTOCOL)
         self.reducer = Reducer()
-        self.trial = Trial(self.reducer)
+        self.trial = Trial()
         self.regions: list[Region] = []
         self.nodes: dict[int, tuple[int, weakref.ref[object]]] = {}
         self.writable_files: set[str] = set()

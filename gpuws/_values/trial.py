@@ -12,11 +12,13 @@ import weakref
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from .. import _origins as origins
 from .._process import identity
 from .adapters import modules, tensors
 from .canonical import lasting_names
 from .digest import Digester
 from .generators import global_state
+from .generators.kinds import is_generator_type
 from .pickling import PROTOCOL, Reduction, has_default_reduction, own_attributes, with_attributes
 from .reducer import Reducer, stays_in_place
 
@@ -38,8 +40,8 @@ _FINDINGS: weakref.WeakKeyDictionary[type, _Findings] = weakref.WeakKeyDictionar
 class Trial:
     """Serves one traversal. A class is tried once, and again when an instance has an attribute that is new."""
 
-    def __init__(self, reducer: Reducer) -> None:
-        self._reducer = reducer
+    def __init__(self) -> None:
+        self._reducer = Reducer(probes_models=True)
         self._due: list[tuple[object, list[str]]] = []  # Each with the attributes whose values are to be compared.
         self._seen: set[tuple[type, tuple[str, ...]]] = set()
 
@@ -50,8 +52,10 @@ class Trial:
         has_setstate, findings = hasattr(kind, "__setstate__"), _FINDINGS.get(kind)
         # State that names its attributes leaves out the rest on purpose, to make them afresh. Without such state a
         # constructor may reset a counter, which only shows once it has counted, so those objects are tried each time.
-        is_named = type(state) is dict or (state is not None and not has_setstate) or stays_in_place(value)
+        is_named = type(state) is dict or (state is not None and not has_setstate)
         compared = [] if is_named else [name for name in names if not str(name).startswith("_")]
+        if compared and (stays_in_place(value) or is_generator_type(kind)):  # Their state is known to be whole.
+            compared = []
         if compared or not ((findings and findings.tried.issuperset(names)) or (kind, names) in self._seen):
             self._seen.add((kind, names))
             if _can_copy(value, self._reducer):
@@ -88,6 +92,8 @@ class Trial:
             try:
                 copied = own_attributes(unpickler.load()) or {}
             except Exception as error:
+                if isinstance(error, (MemoryError, origins.library_class("torch", "OutOfMemoryError"))):
+                    break  # No room for a copy is no fault of the object's.
                 raise NotWhole(f"loading it fails with {type(error).__name__}: {error}", value) from None
             attributes = own_attributes(value) or {}
             lost = [name for name, part in attributes.items() if name not in copied or _is_cut_off(part, copied[name])]

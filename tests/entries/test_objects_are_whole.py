@@ -123,6 +123,14 @@ def test_what_a_classs_own_pickling_loses_is_stored_too(sh, cells, probe):
     assert sh.value(probe) == [2, 4]
 
 
+def test_a_model_that_cannot_be_stored_can_still_be_left_out(nb):
+    nb.run(
+        FORGETFUL, "import threading; x = Forgetful(); x.seen = mlp(); x.seen.lock = threading.Lock()", "%gpu keep x"
+    )
+    reload(nb, "x")
+    assert nb.value("vars(x)") == {"n": 1}
+
+
 def test_a_cache_that_a_class_makes_afresh_is_not_stored(sh):
     sh.run(FORGETFUL + "    def __setstate__(self, state): vars(self).update(state, seen=[])")
     sh.run("%gpu --keep x = Forgetful()", "x.seen.append(xp.ones(1 << 20))")
