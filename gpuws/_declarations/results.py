@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._entries import out_of_date
 from .._entries.entry import Entry, Member, Origin, OutOfDate
+from .._entries.entry import Outcome as Outcome
 from .._entries.intake import Housed, Intake
 from .._entries.recorder import Recorder, footprint_of, left_out_notice, recording_of
 from .._entries.recording import Lineage
@@ -17,13 +18,6 @@ from .._values import conversion
 from .._values.adapters import modules
 from .declaration import Declaration
 from .placement import Placement
-
-
-class Outcome(NamedTuple):
-    entry: Entry
-    value: object
-    status: str
-    warnings: tuple[str, ...] = ()  # They are said even where the status is not.
 
 
 class NewObject(NamedTuple):

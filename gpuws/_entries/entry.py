@@ -299,6 +299,15 @@ class Entry:
         return self if self.is_object else None
 
 
+class Outcome(NamedTuple):
+    """An entry that a line has handed out."""
+
+    entry: Entry
+    value: object
+    status: str
+    warnings: tuple[str, ...] = ()  # They are said even where the status is not.
+
+
 def require_own(entries: Iterable[Entry], participle: str) -> None:
     for entry in entries:
         if entry.attached:

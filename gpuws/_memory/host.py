@@ -21,6 +21,7 @@ from .bus import HostBus
 from .scans import Scan, Scanned, scan_on_host
 
 _MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
 _MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -29,10 +30,9 @@ def _last_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _map(descriptor: int, size: int, flags: int, address: int = 0, is_read_only: bool = False) -> int:
-    protection = mmap.PROT_READ | (0 if is_read_only else mmap.PROT_WRITE)
+def _map(descriptor: int, size: int, flags: int, address: int = 0) -> int:
     flags |= _MAP_FIXED if address else 0
-    mapped: int = system.libc().mmap(address, size, protection, flags, descriptor, 0)
+    mapped: int = system.libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if mapped == _MAP_FAILED:
         raise _last_error()
     return mapped
@@ -138,7 +138,9 @@ class HostBackend(Backend):
 
     def attach(self, block: Block) -> None:
         assert block.descriptor is not None
-        block.address = _map(block.descriptor, block.size, mmap.MAP_SHARED, is_read_only=block.is_read_only)
+        # PyTorch has no read-only tensors, so a reader's write gets a private page. The others show the owner's writes.
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if block.is_read_only else mmap.MAP_SHARED
+        block.address = _map(block.descriptor, block.size, flags)
 
     def move(self, block: Block, parked: bool, directory: str) -> Callable[[], None]:
         if not parked:

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._declarations.results import Outcome
 from .._entries import foreign_entries, out_of_date
-from .._entries.entry import Entry, Member, Namespace, Origin, OutOfDate, refuse_on_cluster, spans_of
+from .._entries.entry import Entry, Member, Namespace, Origin, Outcome, OutOfDate, refuse_on_cluster, spans_of
 from .._entries.recording import Lineage
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
@@ -24,8 +23,7 @@ from .._memory.selection import LazyBackend
 from .._process import collection_paused, renew_at_fork, uninterrupted
 from .._values.attaching import put_together_attached
 from .._values.skeleton import Unloadable
-from .borrowing import Borrowing, Overtaken
-from .lookup import Wanted
+from .borrowing import Borrowing, Overtaken, Wanted
 
 _MOST_TRIES = 20
 
@@ -160,7 +158,6 @@ class Attacher:
 
     def _object_on(self, borrowing: Borrowing, members: list[Member]) -> tuple[object, list[Member]]:
         """The object, and the members that it lies on."""
-        assert borrowing.entry.is_object
         blocks, skeleton = self._store.blocks, borrowing.entry.recording.skeleton
         memories = [blocks.bytes_of(member) for member in members]
         roles = [member.buffer.role if member.buffer else "data" for member in members]

@@ -1,20 +1,25 @@
-"""A reader's connection to the keeper. It stands for one loan, which the owner lists for as long as it is open."""
+"""A reader's connection to the keeper: finding what it asks for among another workspace's records, and following that.
+
+A connection stands for one loan, which the owner lists for as long as it is open.
+"""
 
 import contextlib
 import os
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._entries import descriptions, foreign_entries, lending
 from .._entries.entry import Attached, Entry, spans_of
-from .._errors import Error
+from .._entries.ownership import find_workspace
+from .._errors import Error, UnknownName, suggestion
 from .._keeper.client import PATIENCE_SECONDS, Client, Disconnected, Exchange, HeldWorkspace, listed_workspaces
 from .._keeper.protocol import Message, ProtocolError
 from .._keeper.rendezvous import Unavailable
 from .._memory import system
-from . import lookup
-from .lookup import Wanted
+from .._units import format_list
 
+_CHECKPOINT = "checkpoint"
 _RECONNECT_SECONDS = 1.0
 _MOST_EARLY_DESCRIPTORS = 128
 _ATTACH_PATIENCE_SECONDS = 4 * PATIENCE_SECONDS  # Many workers may start at once, on a machine that is short of cores.
@@ -24,7 +29,77 @@ class Overtaken(Exception):
     """The owner changed the entry while it was being attached."""
 
 
-def _essence(entry: Entry) -> object:
+class Wanted(NamedTuple):
+    name: str
+    workspace: str  # A name, or a notebook's path.
+    checkpoint: str | None
+
+
+def checked_request(name: object, workspace: object, checkpoint: object) -> Wanted:
+    if not isinstance(name, str) or not name:
+        raise Error(f"The name of an entry is text, not {name!r:.60}. Write gpuws.attach('x', 'WORKSPACE').")
+    if not isinstance(workspace, str) or not workspace or "\0" in workspace:
+        raise Error(f"A workspace is given by its name or its notebook's path, not {workspace!r:.60}.")
+    if checkpoint is not None and (not isinstance(checkpoint, str) or not checkpoint):
+        raise Error(f"A checkpoint is given by its label, such as 'latest', not {checkpoint!r:.60}.")
+    return Wanted(name, workspace, checkpoint)
+
+
+def _workspace_for(wanted: Wanted, workspaces: list[HeldWorkspace]) -> HeldWorkspace:
+    try:
+        return find_workspace(workspaces, wanted.workspace)
+    except Error:
+        names = [workspace.name for workspace in workspaces]
+        by_file = {name.rpartition("/")[2]: name for name in names}
+        nearest = suggestion(wanted.workspace, names) or suggestion(wanted.workspace, by_file)
+        known = f"There are: {format_list(names, 10)}." if names else "None has any."
+        raise UnknownName(
+            f"No workspace called {wanted.workspace:.300} has any entries.{nearest} {known} "
+            "A script's can be attached only if it has a name (GPUWS_WORKSPACE)."
+        ) from None
+
+
+def _label_of(record: Message) -> str | None:
+    """None unless it is a checkpoint's record."""
+    outline = descriptions.outline_of(record)
+    return outline.name.removeprefix(f"{_CHECKPOINT} ") if outline.dtype == _CHECKPOINT else None
+
+
+def _record_for(wanted: Wanted, workspace: HeldWorkspace) -> Message:
+    labels = {label: record for record in workspace.arrays if (label := _label_of(record)) is not None}
+    if wanted.checkpoint is not None:
+        if wanted.checkpoint not in labels:
+            known = f"It has: {format_list(list(labels), 10)}." if labels else "%gpu checkpoint takes one there."
+            hint = suggestion(wanted.checkpoint, labels)
+            raise UnknownName(f"{workspace.name} has no checkpoint {wanted.checkpoint:.100}.{hint} {known}")
+        return labels[wanted.checkpoint]
+    names = {descriptions.outline_of(record).name: record for record in workspace.arrays if _label_of(record) is None}
+    if wanted.name not in names:
+        raise _unknown(wanted.name, workspace.name, list(names))
+    return names[wanted.name]
+
+
+def _entry_for(wanted: Wanted, workspace: str, recorded: Entry) -> Entry:
+    """`recorded` is what the record holds: the entry itself, or a checkpoint."""
+    if recorded.spread:
+        raise Error(
+            f"The chunks of {wanted.name} lie on a cluster, so there is nothing here to attach. "
+            "Dask's client.publish_dataset shares it with other clients."
+        )
+    if recorded.checkpoint is None:
+        return recorded
+    saved = {entry.name: entry for entry in recorded.checkpoint.entries}
+    if wanted.name not in saved:
+        raise _unknown(wanted.name, f"The checkpoint {wanted.checkpoint} of {workspace}", list(saved))
+    return saved[wanted.name]
+
+
+def _unknown(name: str, where: str, known: list[str]) -> UnknownName:
+    has = format_list(known, 10) or "nothing"
+    return UnknownName(f"{where} has no {name:.100}.{suggestion(name, known)} It has {has}.")
+
+
+def _fixed_part(entry: Entry) -> object:
     """All that a reader took from an entry, but for the contents of its memory."""
     places = [(m.key, m.span.block.id, m.span.offset, m.start, m.layout.nbytes) for m in entry.members]
     return places, entry.recording.skeleton
@@ -45,8 +120,8 @@ class Borrowing:
         self.change: str | None = None  # The first thing that parted the reader's entry from the owner's.
         with self._talking():
             self._held, self._record, self._recorded = self._client.drive(self._find(), _ATTACH_PATIENCE_SECONDS)
-            self.entry = lookup.entry_for(wanted, self._held.name, self._recorded)
-        self._essence = _essence(self.entry)
+            self.entry = _entry_for(wanted, self._held.name, self._recorded)
+        self._fixed_part = _fixed_part(self.entry)
         self.facts = Attached(self._held.name, wanted.name, wanted.checkpoint, self._held.pid)
         self.is_torn = self.entry.torn and (self._record["waiting"] or wanted.checkpoint is not None)
         self.owners_mark = self.entry.out_of_date
@@ -77,8 +152,8 @@ class Borrowing:
                     "%gpu dump there and %gpu restore here. A new keeper starts once the old one holds nothing."
                 )
             workspaces = listed_workspaces((yield from client.request({"op": "list"})))
-        held = lookup.workspace_for(self._wanted, workspaces)
-        record = lookup.record_for(self._wanted, held)
+        held = _workspace_for(self._wanted, workspaces)
+        record = _record_for(self._wanted, held)
         if (recorded := (yield from self._read(held, record))) is None:
             raise Error(f"{self._wanted.name} was stored by a later gpuws. Upgrade gpuws here to attach it.")
         return held, record, recorded
@@ -125,7 +200,7 @@ class Borrowing:
 
     def is_loan_of(self, other: "Borrowing") -> bool:
         """Whether both are of the same entry, on the same memory."""
-        return self.facts.title == other.facts.title and self._essence == other._essence
+        return self.facts.title == other.facts.title and self._fixed_part == other._fixed_part
 
     def descriptor(self, block_id: str) -> int:
         """The caller closes it."""
@@ -162,7 +237,7 @@ class Borrowing:
         if not held.arrays:
             return f"{owner} no longer has {'it' if label is None else f'that checkpoint {label}'}"
         (record,) = held.arrays
-        if label is not None and lookup.label_of(record) != label:
+        if label is not None and _label_of(record) != label:
             return f"{owner} has taken the checkpoint {label} again"
         # The id of an attachment is a digest of it, so a model that is merely in use is not read again.
         field = "blocks" if held.attachment_ids() else "description"
@@ -171,7 +246,7 @@ class Borrowing:
             self._record = record
             if now is None or now.id != self._recorded.id:
                 return f"{owner} has rebuilt it"
-            if _essence(now) != self._essence:
+            if _fixed_part(now) != self._fixed_part:
                 return f"{owner} has changed more of it than its numbers"
             self.owners_mark = now.out_of_date
         return f"{owner} has parked or unparked it" if self._has_moved(held, done) else None

@@ -10,52 +10,68 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
 
 from .._data.saving import replacing
+from .._entries.dump_plan import OWNER_VARIABLE
 from .._entries.ownership import Label, read_label
 from .._entries.settings import WorkspaceSettings
+from .._keeper.client import HeldWorkspace
 from .._keeper.overnight import NOTE_SUFFIX
 from .._keeper.protocol import Message
 from .._keeper.rendezvous import keeper_directories, present_directory
 from . import manifest
 from .dump_writer import remove_files
 
-_VERSION = 2
 _PRIVATE = 0o600
+
+
+class Fields(msgspec.Struct, omit_defaults=True):
+    version: Literal[1, 2]
+    workspace: str
+    directory: str
+    moment: float
+    expires: float | None
+    saved: list[str]  # The entries and checkpoints that are still waiting, as the dump calls them.
+    label: Message | None = None
+    owner: str | None = None
+    renamed: dict[str, str] = {}
+    # Only version 1 has the rest.
+    lost: list[str] = []
+    reason: str | None = None
+    was_restored: bool = False
 
 
 @dataclass(eq=False)
 class Note:
     paths: list[str]  # Of its copies.
-    fields: Message
+    fields: Fields
 
     @property
-    def workspace(self) -> str:
-        return str(self.fields["workspace"])
+    def name(self) -> str:
+        return os.path.basename(self.paths[0])
 
     @property
     def label(self) -> Label | None:
-        return read_label(self.fields.get("label"))
+        return read_label(self.fields.label)
 
     @property
     def directory(self) -> str:
         """The folder beside the note comes first, since the two may have been moved together."""
         beside = (path.removesuffix(NOTE_SUFFIX) for path in self.paths)
-        return next(filter(os.path.isdir, beside), str(self.fields["directory"]))
-
-    @property
-    def titles(self) -> list[str]:
-        """The entries and checkpoints that are still waiting, as the dump calls them."""
-        return list(self.fields["saved"])
+        return next(filter(os.path.isdir, beside), self.fields.directory)
 
     def belongs_to(self, workspace: str, notebook: Label | None) -> bool:
         """`notebook` is None for a workspace that is asked for by its name."""
-        label = self.label
-        return self.workspace == workspace if notebook is None or label is None else notebook.is_same_notebook(label)
+        if notebook is None or (label := self.label) is None:
+            return self.fields.workspace == workspace
+        return notebook.is_same_notebook(label)
 
     def expiry(self, settings: WorkspaceSettings) -> float | None:
         """Version 1 has a date that nobody asked for."""
-        return self.fields["expires"] if self.fields["version"] > 1 or settings.dump_days else None
+        return self.fields.expires if self.fields.version > 1 or settings.dump_days else None
 
     def stamps(self) -> list[tuple[int, int] | None]:
         """They differ once another process has changed the note."""
@@ -63,23 +79,21 @@ class Note:
 
     def read_again(self) -> None:
         """Keep only what every copy lists. Copies that cannot be read just now say nothing."""
-        titles = self.titles if any(self.stamps()) else []
-        for fields in filter(None, map(_read, self.paths)):
-            listed = set(fields["saved"])
-            titles = [title for title in titles if title in listed]
-        self.fields["saved"] = titles
+        copies = [set(fields.saved) for fields in map(_read, self.paths) if fields]
+        titles = self.fields.saved if any(self.stamps()) else []
+        self.fields.saved = [title for title in titles if all(title in listed for listed in copies)]
 
     def rename(self, titles: Mapping[str, str]) -> None:
         self.read_again()
-        self.fields["renamed"] = {**self.fields.get("renamed", {}), **titles}
+        self.fields.renamed |= titles
         with contextlib.suppress(OSError):  # They are then renamed again next time.
             self._write()
 
     def strike_off(self, titles: Collection[str]) -> None:
         """The dump is deleted with the last of them."""
         self.read_again()
-        self.fields["saved"] = [title for title in self.titles if title not in titles]
-        if self.titles:
+        self.fields.saved = [title for title in self.fields.saved if title not in titles]
+        if self.fields.saved:
             self._write()
             return
         directory = self.directory
@@ -105,21 +119,16 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return facts.st_ino, facts.st_mtime_ns
 
 
-def _write(path: str, fields: Message) -> None:
+def _write(path: str, fields: Fields) -> None:
     with replacing(path, _PRIVATE) as file:
-        file.write(json.dumps(fields).encode())
+        file.write(json.dumps(msgspec.to_builtins(fields)).encode())
 
 
-def _read(path: str) -> Message | None:
+def _read(path: str) -> Fields | None:
     """None for a note that is another user's, a later release's, or damaged."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(path) as file:
-        fields: Message = json.load(file)
-        texts = [fields["workspace"], fields["directory"], *fields["saved"], *fields.get("renamed", {}).values()]
-        times = [fields["moment"], fields["expires"] or 0]
-        is_whole = all(type(text) is str for text in texts) and all(type(each) in (int, float) for each in times)
-        is_whole = is_whole and isinstance(fields.get("label"), dict | None)
-        if is_whole and fields["version"] in (1, _VERSION) and os.fstat(file.fileno()).st_uid == os.geteuid():
-            return fields
+    with contextlib.suppress(OSError, ValueError, msgspec.ValidationError), open(path) as file:
+        if os.fstat(file.fileno()).st_uid == os.geteuid():
+            return msgspec.convert(json.load(file), Fields)
     return None
 
 
@@ -139,22 +148,22 @@ def find_notes(settings: WorkspaceSettings) -> list[Note]:
     current = []
     for note in found.values():
         # Without its other copy, a note that is struck off here would be found again by a process that looks there.
-        if (beside := note.fields["directory"] + NOTE_SUFFIX) not in note.paths and _read(beside) is not None:
+        if (beside := note.fields.directory + NOTE_SUFFIX) not in note.paths and _read(beside) is not None:
             note.paths.insert(0, beside)
         note.read_again()
         if (expiry := note.expiry(settings)) is not None and expiry <= time.time():
             with contextlib.suppress(OSError):
-                note.strike_off(note.titles)
+                note.strike_off(note.fields.saved)
         else:
             current.append(note)
-    return sorted(current, key=lambda note: -note.fields["moment"])
+    return sorted(current, key=lambda note: -note.fields.moment)
 
 
-def publish(settings: WorkspaceSettings, written: str, directory: str, facts: Message) -> None:
+def publish(settings: WorkspaceSettings, written: str, directory: str, held: HeldWorkspace, titles: list[str]) -> None:
     """Move a finished dump to `directory`, and leave its note. On return both would outlast a power cut."""
     now = time.time()
     expires = now + 86400 * settings.dump_days if settings.dump_days else None
-    fields = {"version": _VERSION, "directory": directory, "moment": now, "expires": expires, **facts}
+    fields = Fields(2, held.name, directory, now, expires, titles, held.label, os.environ.get(OWNER_VARIABLE))
     # The note is written first and travels with the folder, so a full disk cannot leave a dump that has none.
     _write(os.path.join(written, "note"), fields)
     os.rename(written, directory)

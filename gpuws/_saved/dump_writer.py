@@ -9,7 +9,7 @@ import platform
 import re
 import shutil
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -38,10 +38,6 @@ class Copied(NamedTuple):
 
     write_to: Callable[[Callable[[memoryview], object]], None]
     on_gpu: bool
-
-
-def machine_name() -> str:
-    return platform.node()
 
 
 def _as_tensor(entry: Entry, member: Member) -> tuple[str, Layout]:
@@ -109,32 +105,24 @@ class DumpWriter:
     ) -> None:
         self._copied = copied or {}
         self._directory = directory
-        self._backend_name = backend_name
         self._fetch = fetch
         self._generation = os.urandom(4).hex()
         self._stems: set[str] = set()
-        self._files: dict[str, Message] = {}
-        self._buffers: list[Message] = []
+        self._contents = manifest.Contents(backend_name, platform.node(), time.time())
+        self._files = self._contents.files
         self._stand_ins: dict[Span, Span] = {}  # Each lies on a block whose id is its buffer's number.
         self._progress = Progress(f"dumping to {os.path.basename(directory.rstrip(os.sep))}")
         self._written = self._total = 0
 
-    def write(
-        self,
-        entries: list[Entry],
-        unmodified: Container[str],
-        checkpoints: Sequence[Checkpoint] = (),
-        share_left_free: float = 0.0,
-    ) -> int:
-        """Return the bytes of data. The entries' memory is mapped and idle."""
-        everything = [*entries, *(entry for checkpoint in checkpoints for entry in checkpoint.entries)]
-        self._total = sum(span.nbytes for span in spans_of(everything))
+    def write(self, entries: list[Entry], unmodified: Container[str], share_left_free: float = 0.0) -> int:
+        """Return the bytes of data. The entries, of which some may be checkpoints, are mapped and idle."""
+        self._total = sum(span.nbytes for span in spans_of(entries))
         try:
             _make_private_folder(self._directory)
             with _locked(self._directory) as directory, self._progress:
                 manifest.require_replaceable(self._directory)
                 self._require_room(share_left_free)
-                self._write_or_clean_up(entries, unmodified, checkpoints)
+                self._write_or_clean_up(entries, unmodified)
                 os.fsync(directory)
                 remove_files(self._directory, keep=self._files)
         except OSError as error:
@@ -155,25 +143,18 @@ class DumpWriter:
                 f"it takes {format_size(self._total)}, and the disk has {format_size(free)}{reserve}. Make room."
             )
 
-    def _write_or_clean_up(
-        self, entries: list[Entry], unmodified: Container[str], checkpoints: Sequence[Checkpoint]
-    ) -> None:
+    def _write_or_clean_up(self, entries: list[Entry], unmodified: Container[str]) -> None:
         path = os.path.join(self._directory, manifest.MANIFEST)
         earlier = os.stat(path).st_ino if os.path.exists(path) else None
         try:
-            contents = {
-                "backend": self._backend_name,
-                "machine": machine_name(),
-                "moment": time.time(),
-                "entries": [
-                    self._entry(entry, entry.name) | {"unmodified": entry.name in unmodified} for entry in entries
-                ],
-                "checkpoints": list(map(self._checkpoint, checkpoints)),
-                "buffers": self._buffers,
-                "files": self._files,
-            }
+            for entry in sorted(entries, key=lambda entry: entry.born if entry.checkpoint else 0.0):
+                if entry.checkpoint:
+                    self._contents.checkpoints.append(self._checkpoint(entry.checkpoint))
+                else:
+                    facts = self._entry(entry, entry.name)
+                    self._contents.entries.append(facts | {"unmodified": entry.name in unmodified})
             with self._new_file(manifest.MANIFEST) as file:
-                file.write(manifest.seal(contents))
+                file.write(manifest.seal(self._contents))
         except BaseException:
             # Ctrl-C may land just after the manifest was replaced, and the new files are then the dump.
             if (os.stat(path).st_ino if os.path.exists(path) else None) == earlier:
@@ -204,7 +185,7 @@ class DumpWriter:
         skeleton = f"{stem}.gpuws-{self._generation}.skeleton" if entry.is_object else None
         if skeleton is not None:
             data = entry.recording.skeleton
-            self._files[skeleton] = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+            self._files[skeleton] = manifest.File(len(data), sha256=hashlib.sha256(data).hexdigest())
             with self._new_file(skeleton) as file:
                 file.write(data)
         return descriptions.saved_facts(saved_copy(entry, self._stand_ins)) | {"skeleton": skeleton}
@@ -212,14 +193,14 @@ class DumpWriter:
     def _write_tensors(self, filename: str, tensors: dict[str, tuple[Span, Layout]]) -> None:
         header, order = safetensors_file.header_for({name: layout for name, (_, layout) in tensors.items()})
         size = len(header) + sum(span.nbytes for span, _ in tensors.values())
-        self._files[filename] = {"size": size, "header": hashlib.sha256(header).hexdigest()}
+        self._files[filename] = manifest.File(size, header=hashlib.sha256(header).hexdigest())
         with self._new_file(filename) as file, fast_writes(file, size) as sink:
             sink.write(header)
             checksums = {name: self._write_span(sink, tensors[name][0]) for name in order}
         for name, (span, _) in tensors.items():
             on_gpu = self._copied[span].on_gpu if span in self._copied else gpu_of(span) is not None
-            facts = {"nbytes": span.nbytes, "on_gpu": on_gpu, "card": span.block.card, "checksum": checksums[name]}
-            self._buffers.append({"file": filename, "tensor": name, **facts})
+            buffer = manifest.Buffer(filename, name, span.nbytes, checksums[name], on_gpu, span.block.card)
+            self._contents.buffers.append(buffer)
 
     def _write_span(self, sink: Sink, span: Span) -> str:
         checksum = manifest.RunningChecksum()

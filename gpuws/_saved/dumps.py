@@ -6,21 +6,20 @@ from typing import NamedTuple
 
 from .._data.transfers import Transfers
 from .._entries.contents import Contents
-from .._entries.entry import Entry, checkpoint_entry, spans_of
-from .._entries.intake import Intake, Memory
+from .._entries.entry import Entry
 from .._entries.store import Store
 from .._entries.surroundings import Surroundings
 from .._errors import Error
-from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._units import format_list
 from .capture import Capturer
 from .checkpoints import Checkpoints, checkpoint_in, choose_saved
-from .dump_reader import Dump, with_saved
+from .dump_reader import Dump, Loader
 from .dump_writer import DumpWriter
 from .on_disk import WorkOnDisk
 from .put_back import PutBack, Returned
 from .saved import may_hold_work, saved_copy, with_sharers_among
+from .saver import label_of
 
 
 class Dumped(NamedTuple):
@@ -49,7 +48,7 @@ class Dumps:
         backend: LazyBackend,
         surroundings: Surroundings,
         transfers: Transfers,
-        intake: Intake,
+        loader: Loader,
         contents: Contents,
         capturer: Capturer,
         put_back: PutBack,
@@ -59,22 +58,24 @@ class Dumps:
         self._backend = backend
         self._surroundings = surroundings
         self._transfers = transfers
-        self._intake = intake
+        self._loader = loader
         self._contents = contents
         self._capturer = capturer
         self._put_back = put_back
         self._checkpoints = checkpoints
-        self._on_disk = surroundings.disk = WorkOnDisk(store.settings, store, backend, surroundings, self._read)
+        self._on_disk = surroundings.disk = WorkOnDisk(store, backend, surroundings, loader)
 
     def dump(self, directory: str, names: Sequence[object]) -> Dumped:
-        entries = self._capturer.choose(names, only_kept=False)
-        if not entries:
+        """Without names it takes the automatic checkpoints too, since the work of a run is in those."""
+        store, entries = self._store, self._capturer.choose(names, only_kept=False)
+        copies = [] if names else [entry for entry in store.checkpoints() if checkpoint_in(entry).is_automatic]
+        if not entries and not copies:
             raise Error("The workspace is empty, so there is nothing to dump. %gpu keep --all takes in your variables.")
-        captured = self._capturer.capture(entries)
+        captured = self._capturer.capture([*entries, *copies])
         self._capturer.wait_for_device()
         unmodified = {e.name for e in entries if e.name not in captured.rebound and not self._holds_work(e)}
         writer = DumpWriter(directory, self._backend().name, self._transfers.copier.fetch)
-        return Dumped([entry.name for entry in entries], writer.write(captured.entries, unmodified))
+        return Dumped([entry.title for entry in captured.entries], writer.write(captured.entries, unmodified))
 
     def _holds_work(self, entry: Entry) -> bool:
         if entry.is_object and not entry.is_waiting:
@@ -92,68 +93,21 @@ class Dumps:
 
     def restore(self, directory: str, names: Sequence[object], trust: bool) -> Restored:
         """Without names it brings the checkpoints too, and replaces nothing that a declaration could not make again."""
-        backend = self._backend()
+        backend, labels = self._backend(), {checkpoint.label for checkpoint in self._checkpoints.all()}
         backend.require_no_fatal_error()
-        self._store.refresh()
         dump = Dump(directory, trust)
         dump.learn_what_is_shared(dump.entries)
-        entries = choose_saved(dump.entries, names, f"The dump in {directory}")
-        checkpoints, passed_over = [], []
+        entries, copies, in_use = choose_saved(dump.entries, names, f"The dump in {directory}"), [], []
         if not names:
             in_use = with_sharers_among((e for e in entries if self._would_destroy_work(e.name, directory)), entries)
-            entries = [entry for entry in entries if entry not in in_use]
-            checkpoints = [each for each in dump.checkpoints if self._checkpoints.find(each.label) is None]
-            passed_over = [entry.name for entry in in_use]
-            passed_over += [f"checkpoint {c.label}" for c in dump.checkpoints if self._checkpoints.find(c.label)]
-        copies = list(map(checkpoint_entry, checkpoints))
-        dump.read_skeletons(with_saved([*entries, *copies]))
+            in_use += [copy for copy in dump.checkpoints if label_of(copy) in labels]
+            entries, copies = ([each for each in found if each not in in_use] for found in (entries, dump.checkpoints))
         dump.carry_over([*entries, *copies], backend.name, dump.is_from_other_machine)
-        memories, *apart = (self._read(dump, group) for group in (entries, *([copy] for copy in copies)))
-        saved = _moved_onto(memories, entries)
-        returned = self._put_back.put_back(saved, may_take_memory=True, pristine=dump.unmodified) if saved else []
-        for checkpoint, memory in zip(map(checkpoint_in, copies), apart, strict=True):
-            moved = checkpoint._replace(entries=_moved_onto(memory, checkpoint.entries))
-            self._checkpoints.add(moved)
-        return Restored(returned, [each.label for each in checkpoints], passed_over, dump.is_from_other_machine)
-
-    def _read(self, dump: Dump, entries: list[Entry]) -> dict[Span, Memory]:
-        """The one loader: new memory for each span of some entries or checkpoints, filled from the dump and checked."""
-        backend, saved = self._backend(), with_saved(entries)
-        dump.read_skeletons(saved)
-        buffers = dump.open_buffers(saved)
-        devices, memories = self._devices(dump, saved), dict[Span, Memory]()
-        for entry in entries:  # Each gets blocks of its own, so that it can be freed and parked alone.
-            new = [span for span in spans_of([entry]) if span not in memories]
-            for device in {devices[span] for span in new}:
-                sources = [span for span in new if devices[span] == device]
-                sizes = [span.nbytes for span in sources]
-                if entry.checkpoint:
-                    allocated = self._checkpoints.room.allocate(
-                        [(size, backend.card_for(device)) for size in sizes],
-                        "RAM" if entry.checkpoint.is_automatic else "anywhere",
-                    )
-                else:
-                    allocated = self._intake.allocate_spans(entry.name, sizes, device)
-                memories.update(zip(sources, allocated, strict=True))
-        for device in set(devices.values()):
-            targets = {source: span for source, (span, _) in memories.items() if devices[source] == device}
-            with backend.visiting(backend.current_device() if device is None else device):
-                dump.read({source: buffers[source] for source in targets}, targets, self._transfers.copier.mover)
-        return memories
-
-    def _devices(self, dump: Dump, entries: list[Entry]) -> dict[Span, int | None]:
-        """Arrays, and the buffers of objects that were on a GPU, go back to their card, or else on the current one."""
-        backend, arrays = self._backend(), set(spans_of(entry for entry in entries if not entry.is_object))
-        current = backend.current_device()
-
-        def device_for(span: Span) -> int | None:
-            if span not in arrays and not dump.is_on_gpu(span):
-                return None
-            return backend.cards.index(card) if (card := dump.card_of(span)) in backend.cards else current
-
-        return {span: device_for(span) for span in spans_of(entries)}
-
-
-def _moved_onto(memories: dict[Span, Memory], entries: list[Entry]) -> list[Entry]:
-    spans = {source: span for source, (span, _) in memories.items()}
-    return [saved_copy(entry, spans) for entry in entries]
+        memories = self._loader.load(dump, [*entries, *copies])
+        spans = {source: span for source, (span, _) in memories.items()}
+        saved = [saved_copy(entry, spans) for entry in entries]
+        returned = self._put_back.put_back(saved, may_take_memory=True, pristine=dump.unmodified)
+        for each in map(checkpoint_in, copies):
+            self._checkpoints.add(each._replace(entries=[saved_copy(entry, spans) for entry in each.entries]))
+        restored, passed_over = list(map(label_of, copies)), [each.title for each in in_use]
+        return Restored(returned, restored, passed_over, dump.is_from_other_machine)

@@ -1,20 +1,25 @@
-"""A dump's manifest: sealing it, and reading it without trusting it. docs/dump-format.md is the specification."""
+"""A dump's manifest: signing it, and reading it without trusting it. docs/dump-format.md is the specification."""
 
 import contextlib
 import hashlib
+import hmac
 import json
 import os
 import re
+import secrets
+import stat
+import tempfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
+import msgspec
+import platformdirs
 import xxhash
 
 from .._data.stored import DataFile
 from .._errors import Error
 from .._keeper.protocol import Message
 from .._units import KiB, MiB, format_size
-from . import signing
 
 VERSION = 1
 MANIFEST = "gpuws-dump.json"
@@ -23,16 +28,37 @@ CHUNK_BYTES = 256 * KiB
 
 _FORMAT = "gpuws dump"
 _OWN_FILE = re.compile(r"[\w.~-]+\.gpuws-[0-9a-f]{8}\.(safetensors|skeleton|tmp)", re.ASCII)
+_KEY_BYTES = 32
 
 
-class Manifest(NamedTuple):
-    contents: Message
-    is_own: bool  # Signed with this user's key.
+class File(msgspec.Struct):
+    size: int
+    sha256: str | None = None  # Of a skeleton.
+    header: str | None = None  # The same, of a safetensors file's length and header.
 
 
-def is_own_file(name: object) -> bool:
+class Buffer(msgspec.Struct):
+    file: str
+    tensor: str
+    nbytes: Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+    checksum: str
+    on_gpu: bool = False
+    card: str | None = None
+
+
+class Contents(msgspec.Struct):
+    backend: str
+    machine: str
+    moment: float
+    files: dict[str, File] = {}
+    buffers: list[Buffer] = []
+    entries: list[Message] = []  # These are descriptions, which are checked as they are read.
+    checkpoints: list[Message] = []
+
+
+def is_own_file(name: str) -> bool:
     """Only files with such names are ever read as part of a dump, or deleted with one."""
-    return isinstance(name, str) and _OWN_FILE.fullmatch(name) is not None
+    return _OWN_FILE.fullmatch(name) is not None
 
 
 def digest_of_chunks(start: int, data: memoryview) -> int:
@@ -71,14 +97,41 @@ class RunningChecksum:
         return checksum_text(self._total + digest_of_chunks(self._position, memoryview(self._started)))
 
 
+def _key_path() -> str:
+    """Not in the cache, which is cleaned now and then, while dumps elsewhere would outlive that."""
+    return os.path.join(platformdirs.user_state_dir("gpuws"), "dump.key")
+
+
+def _make_key() -> None:
+    os.makedirs(directory := os.path.dirname(_key_path()), mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=directory) as file:
+        file.write(secrets.token_bytes(_KEY_BYTES))
+        file.flush()
+        os.fsync(file.fileno())
+        os.link(file.name, _key_path())  # Unlike a rename, this leaves alone a key that another process has just made.
+
+
+def _signature(message: bytes) -> str | None:
+    """It shows a dump to be the user's own. None unless they have a key that no one else can have read or written."""
+    with contextlib.suppress(OSError), open(_key_path(), "rb") as file:
+        facts = os.fstat(file.fileno())
+        is_private = os.name != "posix" or (facts.st_uid == os.geteuid() and not stat.S_IMODE(facts.st_mode) & 0o077)
+        if is_private and len(key := file.read(_KEY_BYTES + 1)) == _KEY_BYTES:
+            return hmac.new(key, message, hashlib.sha256).hexdigest()
+    return None
+
+
 def _canonical(contents: object) -> bytes:
     return json.dumps(contents, sort_keys=True, separators=(",", ":")).encode()
 
 
-def seal(contents: Message) -> bytes:
-    message = _canonical(contents := json.loads(json.dumps(contents)))
-    seals = {"checksum": hashlib.sha256(message).hexdigest(), "signature": signing.sign(message)}
-    text = json.dumps({"format": _FORMAT, "version": VERSION, **seals, "contents": contents}).encode()
+def seal(contents: Contents) -> bytes:
+    if not os.path.lexists(_key_path()):
+        with contextlib.suppress(OSError):  # A dump is worth making even if it cannot be signed.
+            _make_key()
+    message = _canonical(plain := json.loads(json.dumps(contents, default=msgspec.structs.asdict)))
+    seals = {"checksum": hashlib.sha256(message).hexdigest(), "signature": _signature(message)}
+    text = json.dumps({"format": _FORMAT, "version": VERSION, **seals, "contents": plain}).encode()
     if len(text) > LARGEST_MANIFEST:
         raise Error(f"its manifest would be over {format_size(LARGEST_MANIFEST)}. Dump fewer entries at a time.")
     return text
@@ -114,7 +167,8 @@ def require_replaceable(directory: str) -> None:
             ) from None
 
 
-def read(directory: str) -> Manifest:
+def read(directory: str) -> tuple[Contents, bool]:
+    """The contents, and whether they are signed with this user's key."""
     path = os.path.join(directory, MANIFEST)
     if not os.path.lexists(path):
         cause = f"it has no {MANIFEST}" if os.path.isdir(directory) else "there is no such folder"
@@ -122,9 +176,11 @@ def read(directory: str) -> Manifest:
     stored = _parse(path)
     with checking(directory):
         message = _canonical(stored["contents"])
-    if hashlib.sha256(message).hexdigest() != stored.get("checksum"):
-        raise damage(path, "it has been altered, as its checksum does not match")
-    return Manifest(stored["contents"], signing.is_own(message, stored.get("signature")))
+        if hashlib.sha256(message).hexdigest() != stored.get("checksum"):
+            raise damage(path, "it has been altered, as its checksum does not match")
+        expected, given = _signature(message), ascii(stored.get("signature"))
+        is_own = expected is not None and hmac.compare_digest(ascii(expected), given)
+        return msgspec.convert(stored["contents"], Contents), is_own
 
 
 @contextlib.contextmanager
@@ -139,9 +195,9 @@ def checking(directory: str) -> Iterator[None]:
         raise damage(os.path.join(directory, MANIFEST), cause) from None
 
 
-def path_of(directory: str, name: object, size: object) -> str:
+def path_of(directory: str, name: str, size: int) -> str:
     """The path of one of the dump's files, which is there and has the right size."""
-    path = os.path.join(directory, str(name))
+    path = os.path.join(directory, name)
     if not is_own_file(name) or os.path.dirname(os.path.realpath(path)) != os.path.realpath(directory):
         raise damage(os.path.join(directory, MANIFEST), f"it points to {name!r:.100}, which is outside the dump")
     if not os.path.isfile(path):

@@ -5,25 +5,22 @@ exchanged for memory when it is first mapped. The dump stays until the keeper ha
 """
 
 import contextlib
-import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._entries.entry import Checkpoint, Entry, LastUse, Origin, checkpoint_entry
-from .._entries.intake import Memory
 from .._entries.recording import Recording
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
 from .._entries.surroundings import Disk, Surroundings
 from .._errors import Error, out_of_memory
-from .._memory.heap import Span
 from .._memory.selection import LazyBackend
 from .._process import renew_at_fork
 from .._units import as_word, format_list
 from .dump_notes import Note, find_notes
-from .dump_reader import Dump
+from .dump_reader import Dump, Loader
 from .saved import with_sharers_among
 
 _CHECKPOINT = "checkpoint "
@@ -57,11 +54,11 @@ def stored_in(note: Note) -> Iterator[Stored]:
     dump: Dump | str
     try:
         dump = Dump(note.directory, trust=False)
-        entries = {entry.title: entry for entry in (*dump.entries, *map(checkpoint_entry, dump.checkpoints))}
+        entries = {entry.title: entry for entry in (*dump.entries, *dump.checkpoints)}
     except Error as error:
         dump, entries = f"{error} Restart the kernel once the folder is whole again.", {}
-    for title in note.titles:
-        entry = entries.get(title) or _unreadable(title, note.fields["moment"])
+    for title in note.fields.saved:
+        entry = entries.get(title) or _unreadable(title, note.fields.moment)
         entry.state, entry.rescued, entry.last_use = "waiting", not entry.kept, LastUse(None, 0.0)
         is_missing = title not in entries and not isinstance(dump, str)
         yield Stored(note, title, entry, f"The dump in {note.directory} does not have it." if is_missing else dump)
@@ -78,8 +75,8 @@ def name_apart(found: list[Stored], taken: set[str]) -> list[Stored]:
     for stored in found:
         fields, entry = stored.note.fields, stored.entry
         # The line that marked a note as restored may have passed over all of it, so its work is kept, but set apart.
-        earlier = fields.get("renamed", {}).get(stored.title)
-        title = earlier or stored.title + (_EARLIER if fields.get("was_restored") else "")
+        earlier = fields.renamed.get(stored.title)
+        title = earlier or stored.title + (_EARLIER if fields.was_restored else "")
         while title in taken:
             title += _EARLIER
         taken.add(title)
@@ -110,21 +107,12 @@ def free_line(entry: Entry) -> str:
 
 
 class WorkOnDisk(Disk):
-    """`read(dump, entries)` is the loader: it gives each of their spans a copy in memory."""
-
-    def __init__(
-        self,
-        settings: WorkspaceSettings,
-        store: Store,
-        backend: LazyBackend,
-        surroundings: Surroundings,
-        read: Callable[[Dump, list[Entry]], dict[Span, Memory]],
-    ) -> None:
-        self._settings = settings
+    def __init__(self, store: Store, backend: LazyBackend, surroundings: Surroundings, loader: Loader) -> None:
+        self._settings = store.settings
         self._store = store
         self._backend = backend
         self._surroundings = surroundings
-        self._read = read
+        self._loader = loader
         self._stored: dict[Entry, Stored] = {}  # Until their notes no longer list them.
         self._by_note: dict[Note, list[Stored]] = {}
         self._stamps: dict[Note, object] = {}
@@ -151,14 +139,14 @@ class WorkOnDisk(Disk):
 
     def _own_notes(self, workspace: str) -> list[Note]:
         keeper = self._store.keeper
-        notes = [note for note in find_notes(self._settings) if _name_of(note) not in self._seen]
+        notes = [note for note in find_notes(self._settings) if note.name not in self._seen]
         own = [note for note in notes if note.belongs_to(workspace, keeper.label)]
         if keeper.kernel is not None:
             return own
         # Scripts that share a name are numbered in the order in which they start, which may be another today.
-        mine = [note for note in notes if note.fields.get("owner") == keeper.owner]
-        titles = {*self._titles(), *(title for note in mine for title in note.titles)}
-        return [note for note in notes if note in mine or (note in own and titles.isdisjoint(note.titles))]
+        mine = [note for note in notes if note.fields.owner == keeper.owner]
+        titles = {*self._titles(), *(title for note in mine for title in note.fields.saved)}
+        return [note for note in notes if note in mine or (note in own and titles.isdisjoint(note.fields.saved))]
 
     def _entries(self) -> list[Entry]:
         return [*self._store.current(), *self._store.checkpoints()]
@@ -181,19 +169,19 @@ class WorkOnDisk(Disk):
                     superseded.append(stored)
                 self._stored.setdefault(entry, stored)
             renamed = name_apart(new, self._titles())
-            for stored in sorted(new, key=lambda stored: stored.note.fields["moment"]):
+            for stored in sorted(new, key=lambda stored: stored.note.fields.moment):
                 self._store.add_on_disk(stored.entry)
-            self._seen.update(map(_name_of, notes))
+            self._seen.update(note.name for note in notes)
             self._by_note |= by_note(new)
             self._stamps |= stamps
         record_names(renamed)
         self._strike_off(superseded)
         for stored in renamed:
             self._surroundings.say(f"an earlier {stored.title} was on disk. It is now called {stored.entry.title}.")
-        for note in (note for note in notes if note.fields.get("lost")):  # An earlier release's keeper let it go.
-            self._surroundings.say(f"{format_list(note.fields['lost'])} was lost, as {note.fields.get('reason')}.")
+        for note in (note for note in notes if note.fields.lost):  # An earlier release's keeper let it go.
+            self._surroundings.say(f"{format_list(note.fields.lost)} was lost, as {note.fields.reason}.")
             with contextlib.suppress(OSError):
-                note.fields["lost"] = []
+                note.fields.lost = []
                 note.strike_off(())
 
     def load(self, entries: Iterable[Entry]) -> None:
@@ -215,7 +203,7 @@ class WorkOnDisk(Disk):
             # Entries that share must never be apart, or one would go on with a part that the other has changed.
             dump.learn_what_is_shared(beside)
             group = with_sharers_among([entry], beside)
-            memories = self._read(dump, group)
+            memories = self._loader.load(dump, group)
         except (Error, MemoryError) as error:
             message = (
                 f"{entry.title} is waiting on disk, and could not be brought back. {error}\n"
@@ -262,7 +250,7 @@ class WorkOnDisk(Disk):
             return
         self._stamps[note] = stamps
         note.read_again()
-        titles = set(note.titles)
+        titles = set(note.fields.saved)
         with self._store.transaction():
             for stored in self._by_note.get(note, ()):
                 if stored.title not in titles and self._store.is_on_disk(stored.entry):
@@ -274,17 +262,13 @@ class WorkOnDisk(Disk):
         self._stored, self._by_note, self._stamps, self._seen, self._looked_for = {}, {}, {}, set(), None
 
 
-def _name_of(note: Note) -> str:
-    return os.path.basename(note.paths[0])
-
-
 def offers(settings: WorkspaceSettings, store: Store) -> Iterator[str]:
     """What a notebook should hear of work on disk that cannot be told to be its own or another's."""
     mine, titles = store.keeper.label, dict[str, list[str]]()
     for note in find_notes(settings) if mine is not None and store.keeper.workspace_name else ():
         assert mine is not None
         if note.label and not mine.is_same_notebook(note.label) and mine.may_be_same_notebook(note.label):
-            titles.setdefault(note.workspace, []).extend(note.titles)
+            titles.setdefault(note.fields.workspace, []).extend(note.fields.saved)
     for workspace, names in titles.items():
         if names:
             yield (

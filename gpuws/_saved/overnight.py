@@ -1,10 +1,11 @@
 """The process that the keeper starts when a wait runs out. It writes the work to disk, and reports what is safe.
 
-Each group of entries that belong together, and each checkpoint, becomes a dump of its own. So one that does not fit
-costs no other, and each can be deleted as soon as it is back.
+Each group of entries or checkpoints that share becomes a dump of its own. So one that does not fit costs no other, and
+each can be deleted as soon as it is back.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -41,7 +42,7 @@ def _may_come_out_differently(entry: Entry) -> bool:
     if signature.text.startswith("ws.declare(") and not entry.origin.module.startswith("gpuws."):
         return True
     entries_read = dict(entry.origin.reads)
-    for each in (signature, *(entry.lineage.wrappings if entry.is_object else ())):
+    for each in (signature, *entry.lineage.wrappings):
         if each.draws or any(map(_MAY_DRAW.search, (each.text, *each.inputs))):
             return True
         for key, read in each.inputs.items():
@@ -94,32 +95,29 @@ class _Night:
         irreplaceable = _irreplaceable(entries, work)
         chosen = sorted((e for e in entries if e.kept and e in irreplaceable), key=lambda entry: entry not in work)
         groups = groups_of(chosen, entries)
-        copies = sorted((entry for entry in everything if entry.checkpoint), key=lambda entry: -entry.born)
         needed = {entry for group in groups for entry in group}
         self._note_done([entry for entry in entries if entry not in needed])
-        has_failed = False
-        for number, group in enumerate([*groups, *([copy] for copy in copies)]):
-            if has_failed and group[0].checkpoint:
+        write = functools.partial(self._write_group, {e.name for e in entries if e not in work}, backend, transfers)
+        if [group for group in groups if not write(group)]:
+            return
+        copies = sorted((entry for entry in everything if entry.checkpoint), key=lambda entry: -entry.born)
+        for group in groups_of(copies, copies):
+            # Checkpoints that do not fit together are tried alone, although each then has all of its buffers.
+            if not write(group) and (len(group) == 1 or not all(write([copy]) for copy in reversed(group))):
                 return
-            try:
-                self._workspace.map(group, backend)
-                self._write_group(f"{self._folder}-{number}", group, work, backend, transfers)
-            except (Error, OSError) as error:
-                self.reason, has_failed = self.reason if has_failed else str(error), True
-            else:
-                self._note_done(group)
 
-    def _write_group(
-        self, directory: str, group: list[Entry], work: Container[Entry], backend: Backend, transfers: Transfers
-    ) -> None:
-        entries = [entry for entry in group if not entry.checkpoint]
-        unmodified = {entry.name for entry in entries if entry not in work}
-        checkpoints = [entry.checkpoint for entry in group if entry.checkpoint]
-        writer = DumpWriter(self._folder, self._workspace.backend_name(), transfers.copier.fetch)
-        writer.write(entries, unmodified, checkpoints, _SHARE_LEFT_FREE)
-        held, titles = self._workspace.held, [entry.title for entry in group]
-        facts = {"workspace": held.name, "label": held.label, "owner": os.environ.get(OWNER_VARIABLE), "saved": titles}
-        dump_notes.publish(self._settings, self._folder, directory, facts)
+    def _write_group(self, unmodified: set[str], backend: Backend, transfers: Transfers, group: list[Entry]) -> bool:
+        workspace, directory = self._workspace, f"{self._folder}-{len(self.done)}"
+        try:
+            workspace.map(group, backend)
+            writer = DumpWriter(self._folder, workspace.backend_name(), transfers.copier.fetch)
+            writer.write(group, unmodified, _SHARE_LEFT_FREE)
+            dump_notes.publish(self._settings, self._folder, directory, workspace.held, [e.title for e in group])
+        except (Error, OSError) as error:
+            self.reason = self.reason or str(error)
+            return False
+        self._note_done(group)
+        return True
 
     def _note_done(self, entries: list[Entry]) -> None:
         self.done.update(dict.fromkeys(entries))

@@ -32,18 +32,20 @@ class Workspace:
 def survey(settings: WorkspaceSettings) -> list[Workspace]:
     """Every workspace that holds anything, wherever that is."""
     workspaces = [Workspace(held) for held in client.survey(settings.runtime_dir)[1]]
-    for note in (note for note in find_notes(settings) if note.titles):
+    for note in (note for note in find_notes(settings) if note.fields.saved):
         owner = next((w for w in workspaces if note.belongs_to(w.held.name, read_label(w.held.label))), None)
         if owner is None:  # Its name may be in use, by a notebook that was given the same path.
-            names = itertools.chain([note.workspace], (f"{note.workspace} ({n})" for n in itertools.count(2)))
+            names = itertools.chain(
+                [note.fields.workspace], (f"{note.fields.workspace} ({n})" for n in itertools.count(2))
+            )
             name = next(name for name in names if all(w.held.name != name for w in workspaces))
-            workspaces.append(owner := Workspace(HeldWorkspace(name, label=note.fields.get("label"))))
+            workspaces.append(owner := Workspace(HeldWorkspace(name, label=note.fields.label)))
         owner.on_disk += stored_in(note)
     for workspace in (workspace for workspace in workspaces if workspace.on_disk):
         # A name that is in memory too may be the same work, in a dump that is just being made or deleted.
         record_names(name_apart(workspace.on_disk, set()))
         name_apart(workspace.on_disk, {descriptions.outline_of(record).name for record in workspace.held.arrays})
-        workspace.on_disk.sort(key=lambda stored: stored.note.fields["moment"])
+        workspace.on_disk.sort(key=lambda stored: stored.note.fields.moment)
     return workspaces
 
 
@@ -105,10 +107,7 @@ class BorrowedWorkspace:
             copied |= dump.copies_of(its_entries)
             dump.carry_over(its_entries, backend_name)
             unmodified |= {stored.entry.name for stored in group if stored.title in dump.unmodified}
-        everything = [*in_memory, *(stored.entry for stored in on_disk)]
-        entries = [entry for entry in everything if not entry.checkpoint]
-        copies = sorted((entry for entry in everything if entry.checkpoint), key=lambda entry: entry.born)
-        if everything:
-            writer = DumpWriter(directory, backend_name, transfers.copier.fetch, copied)
-            writer.write(entries, unmodified, [entry.checkpoint for entry in copies if entry.checkpoint])
-        return [entry.title for entry in (*entries, *copies)]
+        entries = sorted([*in_memory, *(stored.entry for stored in on_disk)], key=lambda entry: bool(entry.checkpoint))
+        if entries:
+            DumpWriter(directory, backend_name, transfers.copier.fetch, copied).write(entries, unmodified)
+        return [entry.title for entry in entries]

@@ -8,11 +8,15 @@ from typing import Any
 from .._errors import Error
 from .._memory import foreign
 from .._memory.backend import Array
+from .._memory.ranges import Ranges
 from .._process import gc_disabled, once
 from .adapters import modules
 from .header import Header, split
 from .loading import Builder, load
 from .members import Role
+from .regions import place_of
+
+_NOT_WRITES = ("requires_grad_", "detach_")  # Other functions whose names end so write to their first argument.
 
 
 class _AttachingBuilder(Builder):
@@ -51,10 +55,34 @@ def put_together_attached(
     header, stream = split(skeleton)
     builder = _AttachingBuilder(header, memories, roles, copy)
     value = load(stream, builder).value
-    modules.set_eval_mode([item for item in builder.built.values() if modules.is_module(item)])
+    found = [item for item in builder.built.values() if modules.is_module(item)]
+    numbers = Ranges((place_of(memory)[0], memory.nbytes, number) for number, memory in enumerate(memories))
+    if found and (written := _held_back_writes(lambda: modules.set_eval_mode(found), numbers)):
+        # Its `eval()` writes to parameters, as when it merges an adapter. So it is built again, with copies of those.
+        roles = ["buffer" if number in written else role for number, role in enumerate(roles)]
+        return put_together_attached(skeleton, memories, roles, copy, is_read_only)
     if "parameter" in roles:
         _guard_writes(is_read_only)
     return value, builder.copied
+
+
+def _held_back_writes(run: Callable[[], None], numbers: Ranges[int]) -> set[int]:
+    """Run some PyTorch code without its writes to these buffers, and return the numbers of those that it tried."""
+    written = set()
+
+    class HoldingBack(importlib.import_module("torch.overrides").TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+            is_in_place = name == "__setitem__" or (name.endswith("_") and name not in _NOT_WRITES and name[:2] != "__")
+            target = next(iter((*args, *kwargs.values())), None) if is_in_place else kwargs.get("out")
+            if (number := numbers.match(target)) is not None:
+                written.add(number)
+                return target
+            return function(*args, **kwargs)
+
+    with HoldingBack():
+        run()
+    return written
 
 
 _REMEDY = "Work on a copy of your own, such as copy.deepcopy(model), or make the change in the workspace that owns it."

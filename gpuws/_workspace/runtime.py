@@ -30,6 +30,7 @@ from .._memory.selection import LazyBackend, open_backend
 from .._process import once
 from .._saved.capture import Capturer
 from .._saved.checkpoints import Checkpoints
+from .._saved.dump_reader import Loader
 from .._saved.dumps import Dumps, Restored, passed_over_notice
 from .._saved.put_back import PutBack
 from .._saved.room import Room
@@ -105,8 +106,9 @@ class Runtime:
         self.refresher = Refresher(
             store, backend, self.declarer, contents, lambda *what: self.attacher().attach_again(*what)
         )
+        loader = Loader(backend, self.transfers, self.intake, self.checkpoints.room)
         self.dumps = Dumps(
-            store, backend, surroundings, self.transfers, self.intake, contents, capturer, put_back, self.checkpoints
+            store, backend, surroundings, self.transfers, loader, contents, capturer, put_back, self.checkpoints
         )
         self.housekeeper.routine += [
             lambda: surroundings.native.tend(),

@@ -212,7 +212,7 @@ def test_a_reader_that_writes_harms_only_itself(their_lab, owner, reader):
     write = "x += 1; gpuws.xp.cuda.runtime.deviceSynchronize()" if BACKEND == "cuda" else "memset(x.ctypes.data, 9, 64)"
     start = "import gpuws, resource; from ctypes import memset; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
     writer = their_lab.python("-c", f"{start}; x = gpuws.attach('x', 'train'); print('attached', flush=True); {write}")
-    assert writer.stdout == "attached\n" and writer.returncode != 0
+    assert writer.stdout == "attached\n" and (writer.returncode != 0) == (BACKEND == "cuda")
     assert owner.value("total(x)") == reader.value("total(x)") == LARGE
 
 
@@ -355,6 +355,32 @@ def test_a_model_is_evaluated_while_its_owner_trains(their_lab, owner, reader):
     ]
     reader.run("%gpu --keep both = nn.Sequential(model, nn.ReLU())", "%gpu checkpoint both", "%gpu rollback")
     assert "moved it onto a copy" in reader.value("mark('model')")
+
+
+WRITING_MODEL = """
+class Merging(nn.Linear):
+    is_merged = False
+    def train(self, mode=True):
+        if not mode and not self.is_merged: self.weight.data += 1; self.is_merged = True
+        return super().train(mode)
+class Rescaling(nn.Linear):
+    def forward(self, x): self.weight.data /= 2; return super().forward(x)
+"""
+
+
+def test_a_model_that_writes_to_its_parameters_does_so_privately(owner, reader):
+    require("torch")
+    owner.run(MODEL, WRITING_MODEL, "%gpu model = nn.Sequential(Merging(8, 64), nn.Linear(64, 64)).to(DEVICE)")
+    owner.run("%gpu on_host = Rescaling(8, 64)")  # On a card there are no private pages.
+    weights = "[each.weight.tolist() for each in (*model, on_host)]"
+    before = owner.value(weights)
+    reader.run(MODEL, WRITING_MODEL, "%gpu attach model --from train", "%gpu attach on_host --from train")
+    for name, inputs in (("model", "X"), ("on_host", "X.cpu()")):
+        expected = owner.value(f"copy.deepcopy({name}).eval()({inputs}).sum().item()")
+        assert reader.value(f"{name}({inputs}).sum().item()") == pytest.approx(expected, abs=1e-3)
+    assert owner.value(weights) == before
+    owner.run("model[1].weight.data.zero_(); output(model);")
+    assert reader.value("model[1].weight.count_nonzero().item()") == 0
 
 
 def test_a_spawned_data_loader_worker_attaches(their_lab, owner):

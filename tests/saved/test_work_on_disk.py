@@ -155,6 +155,18 @@ def test_entries_that_share_go_and_come_back_together(lab):
     assert k.value("ws['b']['of'] is ws['a']['of'], ws['b']") == (True, {"of": [1, 2]})
 
 
+def test_checkpoints_that_share_do_so_on_disk_and_afterwards(lab):
+    automatic = "runtime = ws._runtime; runtime.checkpoints.saver().save('~run', runtime.store.current(), {'n': [7]})"
+    declarations = "%gpu --keep frozen = xp.arange(1 << 20)\n%gpu --keep x = xp.zeros(3)"
+    k = start(lab, declarations, automatic, "for label in 'ab': x += 1; ws.checkpoint(label=label)")
+    let_the_wait_run_out(lab, k)
+    assert sum(path.stat().st_size for path in lab.directory.glob("dumps/*/*.safetensors")) >> 20 == 8
+    k = start(lab, "%gpu rollback --label a", "%gpu dump --to saved")
+    assert k.value("float(x[0]), int(frozen[5]), settled().parked_bytes >> 20") == (1, 5, 10)
+    k.run("%gpu free --all", "%gpu restore --from saved", "ws._runtime.checkpoints.put_back('~run');")
+    assert k.value("float(x[0]), int(frozen[5]), n") == (0, 5, [7])
+
+
 def test_what_has_not_come_back_stays_over_a_second_night(lab):
     leave_for_the_night(lab, "%gpu --keep gone = xp.zeros(3)", "%gpu --keep too = xp.zeros(3)", "gone += 1; too += 1")
     k = start(lab, "ws['x'][0] = 7", "%gpu free gone")
@@ -207,16 +219,16 @@ def test_ctrl_c_while_work_comes_back_loses_nothing_and_the_lock_is_free_meanwhi
     leave_for_the_night(lab)
     interrupt_each_read = """
         from concurrent.futures import ThreadPoolExecutor
-        from gpuws._saved.dump_reader import Dump
+        from gpuws._data.mover import Mover
         def interrupted(*arguments):
             ThreadPoolExecutor().submit(ws.snapshot).result(20)
             raise KeyboardInterrupt
-        read, Dump.read = Dump.read, interrupted
+        upload, Mover.upload = Mover.upload, interrupted
     """
     k = start(lab, interrupt_each_read)
     for line in (NIGHT, "ws['x']", "%gpu restore", "%gpu rollback", "%gpu checkpoint", "%gpu dump --to saved"):
         assert k.attempt(line).error == "KeyboardInterrupt", line
-    k.run("Dump.read = read", "gc.collect();")
+    k.run("Mover.upload = upload", "gc.collect();")
     assert on_disk(lab) == ALL and k.value("float(ws['x'][0])") == 2
 
 

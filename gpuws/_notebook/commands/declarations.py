@@ -10,7 +10,7 @@ from ..._declarations import recipe
 from ..._declarations.declaration import Declaration, paths_to_watch
 from ..._declarations.results import Outcome, with_notes
 from ..._errors import Error
-from ..._saved import lookup
+from ..._saved.borrowing import checked_request
 from ..._units import is_name
 from ..._workspace import files
 from .. import callers, status_lines
@@ -95,7 +95,7 @@ def attach(context: Context, arguments: Arguments) -> None:
     runtime, variable = context.runtime, arguments.as_ or arguments.name
     if not is_name(variable):
         raise Error(f"{variable!r:.60} cannot be a variable's name. Give one that can with --as.")
-    wanted = lookup.checked(arguments.name, arguments.from_, arguments.checkpoint)
+    wanted = checked_request(arguments.name, arguments.from_, arguments.checkpoint)
     if callers.is_inside_function(context.namespace):
         call = f"gpuws.attach({wanted.name!r}, {wanted.workspace!r})"
         raise Error(f"%gpu cannot bind a name inside a function or class. Write: {variable} = {call}")
