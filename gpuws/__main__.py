@@ -226,7 +226,8 @@ _COMMANDS: tuple[Command[WorkspaceSettings], ...] = (
     Command("gpuws help", (), _show_help, "this text"),
 )
 # A keeper starts this when a wait runs out. It may be the keeper of an earlier release.
-_OVERNIGHT = Command("gpuws dump", (*_DUMP, Argument("--overnight", required=True)), _dump_overnight, "")
+_OVERNIGHT_FLAG: Argument[WorkspaceSettings] = Argument("--overnight", required=True)
+_OVERNIGHT = Command("gpuws dump", (*_DUMP, _OVERNIGHT_FLAG), _dump_overnight, "")
 
 
 def _read(words: list[str], settings: WorkspaceSettings) -> tuple[Command[WorkspaceSettings], Arguments]:

@@ -136,6 +136,14 @@ export class Details {
     this.#question.ask(text, "Yes, free it", () => this.#act("free", row.id), byPointer);
   }
 
+  /**
+   * @param {string} id
+   * @param {string} text
+   */
+  askToDiscard(id, text) {
+    this.#question.ask(text, "Yes, refresh it", () => this.#act("discard", id), true);
+  }
+
   /** @returns {boolean} Whether there was a question to cancel. */
   escape() {
     return this.#question.cancel();
@@ -172,8 +180,21 @@ export class Details {
         "Held by",
         this.#dated(holders, this.#drawHolders(holdersQueued, row), () => this.#askForHolders(row)),
       ),
-      ...(statistics ? field("Values", this.#dated(statistics, drawValues(statistics))) : []),
+      ...(statistics ? field("Values", this.#drawValues(statistics, row)) : []),
     ]);
+  }
+
+  /**
+   * @param {Answer} answer
+   * @param {Row} row
+   */
+  #drawValues(answer, row) {
+    const { statistics, error, at } = answer;
+    if (!statistics) return html("span", { class: "gw-failure", role: "alert" }, error);
+    if (!row.attachedFrom) return this.#dated(answer, drawStatistics(statistics));
+    // No message tells of a write by its owner.
+    const mark = `as of ${at?.toLocaleTimeString()}; its owner may have changed it since`;
+    return html("div", "gw-old", html("span", "gw-tag gw-tag-held", mark), drawStatistics(statistics));
   }
 
   /** @param {Answer | undefined} answer */
@@ -237,7 +258,9 @@ export class Details {
    */
   #button(action, row) {
     const [label, title] = BUTTONS[action];
-    const request = this.#store.requestsFor(row.id).find((other) => other.action === action);
+    const request = this.#store
+      .requestsFor(row.id)
+      .find((other) => (other.action === "discard" ? "refresh" : other.action) === action);
     /** @param {MouseEvent} event */
     const onClick = (event) => {
       if (action === "free") return this.askToFree(event.detail > 0);
@@ -286,9 +309,4 @@ export class Details {
 function holderState(row) {
   const { id, kept, dropped, location, name, lacksVariable, holders, readers } = row;
   return JSON.stringify([id, kept, dropped, location, name, lacksVariable, holders, readers]);
-}
-
-/** @param {Answer} answer */
-function drawValues({ statistics, error }) {
-  return statistics ? drawStatistics(statistics) : html("span", { class: "gw-failure", role: "alert" }, error);
 }

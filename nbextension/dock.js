@@ -6,6 +6,7 @@ import { View } from "./view.js";
 
 /** @import { Store } from "./store.js" */
 
+const NOTEBOOK = ".jp-NotebookPanel > .jp-Notebook";
 const NARROWEST_WITH_SIDE = 900;
 const REPLACED = "gw-replaced";
 
@@ -14,7 +15,22 @@ const REPLACED = "gw-replaced";
  * @param {Element} output
  * @returns {HTMLElement | null}
  */
-export const notebookOf = (output) => output.closest(".jp-NotebookPanel > .jp-Notebook");
+export const notebookOf = (output) => output.closest(NOTEBOOK);
+
+/**
+ * The open notebook with this path. Where there are several, only their tabs' tooltips tell them apart.
+ * @param {string} path
+ * @returns {HTMLElement | null}
+ */
+export function notebookAt(path) {
+  const open = [.../** @type {NodeListOf<HTMLElement>} */ (document.querySelectorAll(NOTEBOOK))];
+  /** @param {HTMLElement} notebook */
+  const hasPath = (notebook) => {
+    const tab = document.querySelector(`.lm-TabBar-tab[data-id="${CSS.escape(notebook.parentElement?.id ?? "")}"]`);
+    return tab?.getAttribute("title")?.split("\n")[1]?.endsWith(`: ${path}`);
+  };
+  return (open.length === 1 ? open[0] : open.find(hasPath)) ?? null;
+}
 
 export class Dock {
   #element = html("aside", { class: "gw-dock", "aria-label": "gpuws panel" });

@@ -42,6 +42,23 @@ export function progress(label, request) {
   return request?.queued ? `${label} queued` : request ? `${label}…` : label;
 }
 
+/** @type {Record<string, string>} */
+const AT_WORK = {
+  refresh: "refreshing",
+  discard: "refreshing",
+  restore: "restoring",
+  park: "parking",
+  unpark: "unparking",
+  rollback: "rolling back",
+  statistics: "computing",
+};
+
+/**
+ * What the kernel is doing while it carries out a click.
+ * @param {string} action
+ */
+export const atWork = (action) => AT_WORK[action] ?? "working";
+
 /**
  * @param {number} count
  * @param {string} noun

@@ -37,6 +37,7 @@ function compare(a, b) {
 }
 
 /**
+ * A row whose name is the filter comes first.
  * Ordinary variables come after the workspace's arrays, and members or parts after their dict or object.
  * @param {Iterable<Row>} rows
  * @param {{ column: Column, descending: boolean, filter: string, unfolded: Set<string> }} view
@@ -49,12 +50,16 @@ export function list(rows, { column, descending, filter, unfolded }) {
     const text = `${row.name} ${row.shape} ${row.dtype} ${row.location} ${noteText(row)}`.toLowerCase();
     return words.every((word) => text.includes(word));
   };
+  const wanted = words.join(" ");
+  /** @param {Row} row */
+  const isExact = (row) => Number(words.length > 0 && row.name.toLowerCase() === wanted);
   /** @param {Row[]} group */
   const sorted = (group) =>
     group
       .map((row) => ({ row, value: column.value(row) }))
       .sort(
         (a, b) =>
+          isExact(b.row) - isExact(a.row) ||
           Number(Boolean(a.row.family)) - Number(Boolean(b.row.family)) ||
           (a.row.isPart ? PARTS.indexOf(a.row.name) - PARTS.indexOf(b.row.name) : 0) ||
           compare(a.value, b.value) * (descending ? -1 : 1) ||

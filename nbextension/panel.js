@@ -1,13 +1,13 @@
 // The entry point that anywidget calls, once for each widget. It decides where the panel is shown.
 
-import { Dock, notebookOf } from "./dock.js";
+import { Dock, notebookAt, notebookOf } from "./dock.js";
 import { button, html } from "./dom.js";
 import { Store } from "./store.js";
 import { View } from "./view.js";
 
 /** @import { Model } from "./types" */
 
-/** The outputs that show one widget, and its dock. The dock outlasts an output that is cleared or scrolled away. */
+/** The outputs that show one widget, and its dock. The dock needs no output, as its cell may be far off screen. */
 class Places {
   #model;
   #store;
@@ -15,17 +15,11 @@ class Places {
   #outputs = new Set();
   /** @type {Dock | undefined} */
   #dock;
-  #wantsDock;
 
   /** @param {Model} model */
   constructor(model) {
     this.#model = model;
-    this.#store = new Store(model);
-    this.#wantsDock = model.get("docked");
-    model.on("change:docked", () => {
-      this.#wantsDock = model.get("docked");
-      this.#arrange();
-    });
+    this.#store = new Store(model, () => this.#store.docked === Boolean(this.#dock) || this.#arrange());
   }
 
   close() {
@@ -39,7 +33,10 @@ class Places {
    */
   showIn(host) {
     const view = new View(this.#store, false);
-    const dockButton = button("Dock", () => this.#setDocked(true), { title: "Keep the panel in sight", hidden: true });
+    const dockButton = button("Dock", () => this.#store.setDocked(true), {
+      title: "Keep the panel in sight",
+      hidden: true,
+    });
     const note = html("div", { class: "gw-docked-note", hidden: true }, "The gpuws panel is docked.");
     const hideTable = html("style");
     view.buttons.append(dockButton);
@@ -63,19 +60,17 @@ class Places {
     };
   }
 
-  /** @param {boolean} docked */
-  #setDocked(docked) {
-    this.#wantsDock = docked;
-    this.#arrange();
-    if (!this.#store.connected) return;
-    this.#model.set("docked", docked);
-    this.#model.save_changes();
+  #notebook() {
+    const shownIn = [...this.#outputs].map(({ host }) => notebookOf(host)).find(Boolean);
+    const path = this.#model.widget_manager?.context?.localPath;
+    return shownIn ?? (path === undefined ? null : notebookAt(path));
   }
 
   #arrange() {
-    const notebook = [...this.#outputs].map(({ host }) => notebookOf(host)).find(Boolean);
-    if (this.#wantsDock && notebook) this.#dock ??= new Dock(this.#store, notebook, () => this.#setDocked(false));
-    if (!this.#wantsDock) {
+    const store = this.#store;
+    const notebook = store.docked && !this.#dock && this.#notebook();
+    if (notebook) this.#dock = new Dock(store, notebook, () => store.setDocked(false));
+    if (!store.docked) {
       this.#dock?.close();
       this.#dock = undefined;
     }

@@ -1,16 +1,16 @@
 // The browser's copy of the workspace, and the conversation with the kernel. All views of a panel share one.
 
-/** @import { Action, Answer, Cell, Checkpoint, Message, Model, Row, Status, Summary } from "./types" */
+/** @import { Action, Answer, Cell, Channel, Checkpoint, Message, Model, Row, Status, Summary } from "./types" */
 
 const HELLO_MS = 200;
 const MOST_HELLOS = 4;
 const PING_MS = 30_000;
 const SILENCE_MS = 5_000;
 const QUEUED_MS = 400;
-const CHANGE_VALUES = ["refresh", "rollback"];
+const CHANGE_VALUES = ["refresh", "discard", "rollback"];
 const ENDINGS = ["restarting", "autorestarting", "terminating", "dead"];
 
-/** @typedef {{ action: Action, row: string, queued: boolean, settle: (answer: Answer) => void }} Request */
+/** @typedef {{ action: Action, row: string, queued: boolean, isSlow: boolean, settle: (answer: Answer) => void }} Request */
 
 export class Store {
   /** @type {Summary | null} */
@@ -32,8 +32,13 @@ export class Store {
   connected = true;
   /** Whether the kernel has sent everything, and not only changes. */
   complete = false;
+  /** Whether the user wants the dock. */
+  docked = false;
 
-  #model;
+  /** @type {Channel} */
+  #channel;
+  #onChange;
+  #isClosed = false;
   #kernel;
   /** @type {Set<() => void>} */
   #views = new Set();
@@ -52,9 +57,13 @@ export class Store {
   /** @type {(sender: unknown, status: string) => void} */
   #onKernelStatus = (_, status) => (ENDINGS.includes(status) ? this.#onKernelGone() : undefined);
 
-  /** @param {Model} model */
-  constructor(model) {
-    this.#model = model;
+  /**
+   * @param {Model} model
+   * @param {() => void} onChange Unlike a view's subscription, it does not count as somebody looking.
+   */
+  constructor(model, onChange) {
+    this.#channel = model;
+    this.#onChange = onChange;
     model.on("msg:custom", (message) => this.#receive(message));
     // Not every front end gives these signs of a kernel's end. Without them, an unanswered ping tells.
     model.on("comm_live_update", this.#onKernelGone);
@@ -62,9 +71,21 @@ export class Store {
     this.#kernel?.statusChanged?.connect(this.#onKernelStatus);
     this.#kernel?.disposed?.connect(this.#onKernelGone);
     document.addEventListener("visibilitychange", this.#onVisible);
+    this.#openChannel(model).finally(() => setTimeout(() => this.#greet(MOST_HELLOS), HELLO_MS));
+  }
+
+  /**
+   * The widget's own line is dead if the page was slow to start it. widget.py says more.
+   * @param {Model} model
+   */
+  async #openChannel(model) {
+    const channel = await model.widget_manager?.get_model?.(model.get("channel")).catch(() => undefined);
+    channel?.on("msg:custom", (message) => this.#receive(message));
+    this.#channel = channel ?? model;
   }
 
   close() {
+    this.#isClosed = true;
     this.#kernel?.statusChanged?.disconnect(this.#onKernelStatus);
     this.#kernel?.disposed?.disconnect(this.#onKernelGone);
     clearInterval(this.#pings);
@@ -78,7 +99,7 @@ export class Store {
    */
   subscribe(onChange) {
     this.#views.add(onChange);
-    if (this.#views.size === 1) setTimeout(() => this.#greet(MOST_HELLOS), HELLO_MS);
+    if (this.#views.size === 1) setTimeout(() => this.complete || this.#ping(), HELLO_MS);
     return () => this.#views.delete(onChange);
   }
 
@@ -91,15 +112,28 @@ export class Store {
     return new Promise((settle) => {
       if (!this.connected) return settle({ error: "The kernel is disconnected." });
       const id = Math.random().toString(36).slice(2); // Other browser tabs hear the answer too.
-      const request = { action, row, queued: this.status.busy, settle };
+      const request = { action, row, queued: this.status.busy, isSlow: false, settle };
       this.requests.set(id, request);
       setTimeout(() => {
         request.queued ||= this.status.busy; // A cell may have begun just before the click.
+        request.isSlow = true;
         this.#notify();
       }, QUEUED_MS);
       this.#send({ type: "click", request: id, action, row });
       this.#notify();
     });
+  }
+
+  /** @param {boolean} docked */
+  setDocked(docked) {
+    this.docked = docked;
+    if (this.connected) this.#send({ type: "dock", docked });
+    this.#notify();
+  }
+
+  /** A click that the kernel has been at work on for a while. */
+  slowRequest() {
+    return [...this.requests.values()].find(({ action, queued, isSlow }) => isSlow && !queued && action !== "holders");
   }
 
   /** The kernel's time, in seconds. */
@@ -120,7 +154,7 @@ export class Store {
     if (message.type === "answer") {
       const request = this.requests.get(message.request);
       if (CHANGE_VALUES.includes(request?.action ?? "")) this.epoch += 1;
-      request?.settle({ ...message, epoch: this.epoch });
+      request?.settle({ ...message, epoch: this.epoch, at: new Date() });
       this.requests.delete(message.request);
     } else if (message.type === "items") {
       if (message.reset) this.#reset();
@@ -150,6 +184,7 @@ export class Store {
    */
   #apply(key, value) {
     if (key === "summary") this.summary = value;
+    else if (key === "docked") this.docked = value;
     else if (key === "status") {
       if (value.cell !== this.status.cell || (value.busy && !this.status.busy)) this.epoch += 1;
       this.status = value;
@@ -166,12 +201,12 @@ export class Store {
   }
 
   /**
-   * A new panel is sent everything unasked. One in a reloaded page has to ask, and may have to ask again: while the
-   * page is still connecting, a message can be lost and the kernel can seem to have ended.
+   * A new panel is sent everything unasked. One in a slow or reloaded page has to ask, and may have to ask again: while
+   * the page is still connecting, a message can be lost and the kernel can seem to have ended.
    * @param {number} tries
    */
   #greet(tries) {
-    if (this.complete || this.#resetting || !tries) return;
+    if (this.complete || this.#resetting || this.#isClosed || !tries) return;
     this.#ended = false;
     this.#ping();
     setTimeout(() => this.#greet(tries - 1), SILENCE_MS + HELLO_MS);
@@ -179,18 +214,19 @@ export class Store {
 
   /** Also tells the kernel that somebody is looking, without which its updates stop between cells. */
   #ping() {
-    if (!this.#views.size || this.#ended) return;
-    if (this.complete && (document.hidden || this.status.busy)) return;
+    if (this.#ended || this.#isClosed) return;
+    if (this.complete && (!this.#views.size || document.hidden || this.status.busy)) return;
     this.#send({ type: this.complete ? "ping" : "hello" });
     clearTimeout(this.#silence);
     // A kernel that is at work answers late.
-    this.#silence = setTimeout(() => this.status.busy || this.requests.size || this.#disconnect(), SILENCE_MS);
+    const isAtWork = () => this.status.busy || this.requests.size || this.#kernel?.status === "busy";
+    this.#silence = setTimeout(() => isAtWork() || this.#disconnect(), SILENCE_MS);
   }
 
   /** @param {object} message */
   #send(message) {
     try {
-      this.#model.send(message);
+      this.#channel.send(message);
     } catch {
       this.#disconnect(); // The kernel has been shut down.
     }
@@ -204,6 +240,7 @@ export class Store {
   }
 
   #notify() {
+    this.#onChange();
     for (const onChange of this.#views) onChange();
   }
 }

@@ -242,10 +242,14 @@ export class Table {
       "aria-expanded": folds(row) && String(this.#listed[index + 1]?.parent === row.id),
     });
     element.style.setProperty("--gw-index", String(index));
-    const requests = this.#store.requestsFor(row.id).filter(({ action, queued }) => queued && action !== "holders");
-    const queued = requests.map(({ action }) => action);
+    const clicks = this.#store
+      .requestsFor(row.id)
+      .filter(({ action, queued, isSlow }) => (queued || isSlow) && action !== "holders")
+      .map(({ action, queued }) =>
+        queued ? `${action === "discard" ? "refresh" : action} queued` : `${format.atWork(action)}…`,
+      );
     const location = locationText(row, this.#store.summary);
-    redraw(element, [row, this.#largest, queued, location], () => cells(row, this.#largest, queued, location));
+    redraw(element, [row, this.#largest, clicks, location], () => cells(row, this.#largest, clicks, location));
     return element;
   }
 
@@ -341,13 +345,13 @@ function locationText(row, summary) {
 /**
  * @param {Row} row
  * @param {number} largest
- * @param {string[]} queued
+ * @param {string[]} clicks What is waiting to be done to it, or being done.
  * @param {string} location
  */
-function cells(row, largest, queued, location) {
+function cells(row, largest, clicks, location) {
   const bar = html("span");
   bar.style.width = `${(100 * row.size) / largest}%`;
-  const notes = [...queued.map((action) => ["queued", `${action} queued`]), ...format.notes(row)];
+  const notes = [...clicks.map((text) => ["queued", text]), ...format.notes(row)];
   /** @type {(key: string, title: string | undefined, ...children: (Node | string)[]) => HTMLElement} */
   const cell = (key, title, ...children) => html("div", { role: "gridcell", class: `gw-${key}`, title }, ...children);
   return [

@@ -17,6 +17,7 @@ const NOTABLE_BYTES = 1 << 20;
 const MOST_OUTSIDE_MARKS = 3;
 const OUTSIDE_SHARE = 0.02; // Of the chart's height. Python itself grows by less all the time.
 const MARK_WIDTH = 132;
+const SIGN_WIDTH = 9;
 
 /** @param {Usage} usage */
 const total = ([workspace, other]) => workspace + other;
@@ -30,15 +31,17 @@ const growthOutside = (cell) => cell.after[1] - cell.before[1];
  * @param {Cell[]} cells
  * @param {Cell | undefined} grower
  * @param {number} top
- * @returns {{ cell: Cell, kind: string, text: string }[]}
+ * @returns {{ cell: Cell, kind: string, sign: string, text: string }[]}
  */
 function marksOf(cells, grower, top) {
   const outside = cells
     .filter((cell) => cell !== grower && growthOutside(cell) >= Math.max(4 * NOTABLE_BYTES, top * OUTSIDE_SHARE))
     .sort((a, b) => growthOutside(b) - growthOutside(a))
     .slice(0, MOST_OUTSIDE_MARKS)
-    .map((cell) => ({ cell, kind: "outside", text: `△ ${format.change(growthOutside(cell))} outside` }));
-  return grower ? [{ cell: grower, kind: "most", text: `▲ ${format.change(growth(grower))}` }, ...outside] : outside;
+    .map((cell) => ({ cell, kind: "outside", sign: "△", text: `${format.change(growthOutside(cell))} outside` }));
+  return grower
+    ? [{ cell: grower, kind: "most", sign: "▲", text: format.change(growth(grower)) }, ...outside]
+    : outside;
 }
 
 /**
@@ -167,12 +170,24 @@ export class Timeline {
     const marks = marksOf(this.#shown, grower, top);
     /** @type {{ x: number, y: number }[]} */
     const taken = [];
-    const labels = marks.map(({ cell, kind, text }) => {
-      const x = Math.min(Math.max(left(cell) + slot / 2, MARK_WIDTH / 2), width - MARK_WIDTH / 2);
-      const y = [11, 23].find((y) => taken.every((other) => other.y !== y || Math.abs(other.x - x) >= MARK_WIDTH));
+    // The sign stands over its own cell, and the figure lies on whichever side has room.
+    const labels = marks.map(({ cell, kind, sign, text }) => {
+      const middle = left(cell) + slot / 2;
+      const goesLeft = middle + MARK_WIDTH > width;
+      const start = goesLeft ? middle - MARK_WIDTH : middle;
+      const y = [11, 23].find((y) => taken.every((other) => other.y !== y || Math.abs(other.x - start) >= MARK_WIDTH));
       if (y === undefined) return false;
-      taken.push({ x, y });
-      return svg("text", { class: `gw-growth gw-grew-${kind}`, x, y, "text-anchor": "middle" }, text);
+      taken.push({ x: start, y });
+      const place = {
+        x: middle + (goesLeft ? SIGN_WIDTH : -SIGN_WIDTH) / 2,
+        y,
+        "text-anchor": goesLeft ? "end" : "start",
+      };
+      return svg(
+        "text",
+        { class: `gw-growth gw-grew-${kind}`, ...place },
+        goesLeft ? `${text} ${sign}` : `${sign} ${text}`,
+      );
     });
     fill(
       chart,

@@ -127,23 +127,27 @@ export interface Checkpoint {
 }
 
 export type RowAction = "free" | "keep" | "unkeep" | "park" | "unpark" | "restore" | "refresh" | "statistics";
-export type Action = RowAction | "holders" | "trim" | "checkpoint" | "rollback" | "drop";
+/** "discard" is a refresh that the user has agreed to, although it loses changes. */
+export type Action = RowAction | "discard" | "holders" | "trim" | "checkpoint" | "rollback" | "drop";
 
 export interface Answer {
   text?: string;
   error?: string;
+  /** Nothing was done, because it needs the user's yes to this. */
+  question?: string;
   holders?: Holders;
   statistics?: Statistics;
   /** The last cell that had run when the holders or statistics were found. */
   cell?: number;
   /** The store's count of possible changes, when the answer came. */
   epoch?: number;
+  at?: Date;
 }
 
 export type Message =
   | {
       type: "items";
-      items: Record<string, Summary | Status | Row | Cell | Checkpoint | null>;
+      items: Record<string, Summary | Status | Row | Cell | Checkpoint | boolean | null>;
       reset: boolean;
       more: boolean;
       after: number;
@@ -158,13 +162,18 @@ interface Signal<Value> {
   disconnect(slot: (sender: unknown, value: Value) => void): void;
 }
 
-/** The part of anywidget's model that the panel uses. */
-export interface Model {
-  get(name: "table_class"): string;
-  get(name: "docked"): boolean;
-  set(name: "docked", value: boolean): void;
-  save_changes(): void;
+/** A widget's two-way line to the kernel. */
+export interface Channel {
   on(event: string, callback: (message: Message) => void): void;
   send(message: object): void;
-  widget_manager?: { kernel?: { statusChanged?: Signal<string>; disposed?: Signal<void> } | null };
+}
+
+/** The part of anywidget's model that the panel uses. Some front ends lack what is optional. */
+export interface Model extends Channel {
+  get(name: "table_class" | "channel"): string;
+  widget_manager?: {
+    get_model?(id: string): Promise<Channel>;
+    context?: { localPath: string };
+    kernel?: { status?: string; statusChanged?: Signal<string>; disposed?: Signal<void> } | null;
+  };
 }

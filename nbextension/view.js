@@ -100,6 +100,8 @@ export class View {
     this.#notices.clear();
     if (action === "checkpoint") this.#settling.begin(); // A second one would displace the copy before.
     const answer = await this.#store.request(action, row);
+    if (answer.question && row === this.#details.id) return this.#details.askToDiscard(row, answer.question);
+    if (answer.question) answer.error = `${answer.question} Open its row, and choose Refresh again.`;
     this.#lastClick = { action, row };
     this.#notices.add(answer, this.element.matches(":focus-within"));
   }
@@ -153,8 +155,12 @@ export class View {
 
   #drawHeader() {
     const { summary, complete, connected, status, rows } = this.#store;
-    const state = !connected ? "disconnected" : !complete ? "connecting" : status.busy ? "running" : "live";
-    const label = state === "running" ? `running cell ${format.cell(status.cell)}` : state;
+    const click = this.#store.slowRequest();
+    const work = status.busy
+      ? `running cell ${format.cell(status.cell)}`
+      : click && `${format.atWork(click.action)} ${rows.get(click.row)?.name ?? ""}`;
+    const state = !connected ? "disconnected" : !complete ? "connecting" : work ? "running" : "live";
+    const label = state === "running" ? work : state;
     redraw(this.#status, label, () => [html("span", `gw-dot gw-is-${state}`), label]);
     this.#backend.hidden = !summary;
     redraw(this.#backend, summary?.backend, () => [summary && BACKENDS[summary.backend]]);

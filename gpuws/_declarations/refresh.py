@@ -1,9 +1,12 @@
 """Rebuilding the entries that are out of date, each from its recorded declaration."""
 
 import builtins
+import contextlib
 import sys
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._entries import file_stamps, out_of_date
@@ -11,6 +14,7 @@ from .._entries.contents import Contents
 from .._entries.entry import Entry, Namespace, OutOfDate
 from .._entries.store import Store
 from .._errors import Error
+from .._memory.backend import IDLE_GRACE_SECONDS
 from .._memory.selection import LazyBackend
 from .._units import as_word, format_list
 from . import recipe
@@ -18,6 +22,7 @@ from .declaration import DISCARDED
 from .declarer import Declarer
 from .inputs import signatures
 from .inputs.signatures import Change
+from .inputs.survey import root_of
 from .object_rules import lineages_of
 from .recipe import Recipe
 from .results import Outcome
@@ -43,6 +48,28 @@ class Refresher:
         self._declarer = declarer
         self._contents = contents
         self._objects = declarer.objects
+        self._definitions = weakref.WeakValueDictionary[str, object]()  # By variable, as they were at the last look.
+        self._edit_marks: dict[str, OutOfDate] = {}  # By entry's id. Undoing the edit takes one away again.
+
+    def notice_edits(self, namespace: Namespace) -> None:
+        """Mark the entries whose functions, classes or modules have been edited, before they are listed."""
+        definitions = _definitions_in(namespace)
+        if not (renewed := {name for name, each in definitions.items() if self._definitions.get(name) is not each}):
+            return
+        affected = [entry for entry in self._store.current() if not entry.is_waiting and _calls_any(entry, renewed)]
+        # Arrays that the code holds are read, and a listing must not wait for the device.
+        if affected and (self._backend.fatal_error() or not self._backend().wait_all_idle(IDLE_GRACE_SECONDS)):
+            return
+        self._definitions.update(definitions)
+        for entry in affected:
+            with contextlib.suppress(Error):  # Its declaration will say what is wrong.
+                self._look_for_edits(entry, namespace)
+
+    def would_discard(self, name: str) -> list[str]:
+        """The entries whose changes a refresh of this one would lose, since they are not kept."""
+        entries = self._in_order(self._store.require([name]))
+        rebuilt = (entry for entry in entries if entry.out_of_date and not (entry.kept or entry.attached))
+        return [entry.name for entry in rebuilt if self._contents.is_modified(entry)]
 
     def refresh(self, names: Iterable[str], fresh: bool, namespace: Namespace | None) -> Iterator[Refreshed]:
         """With names, also the out-of-date entries that those were declared from."""
@@ -103,8 +130,9 @@ class Refresher:
 
         Changed data is not looked for: a notebook often gives `n` another value further down, for another purpose.
         """
-        has_own_reason = entry.out_of_date is not None and not entry.out_of_date.is_inherited
-        if has_own_reason or entry.origin.once:
+        mark = entry.out_of_date
+        was_edited = mark is not None and mark == self._edit_marks.get(entry.id)
+        if (mark is not None and not (mark.is_inherited or was_edited)) or entry.origin.once:
             return
         if (source := _recipe_of(entry)) is None or (old := entry.origin.signature) is None:
             return
@@ -114,7 +142,12 @@ class Refresher:
             edited += [Change(link.label, "data")] if (link := self._objects.broken_link(entry, survey)) else []
         with self._store.transaction():
             if edited and entry.is_current:
-                out_of_date.mark(self._store, entry, OutOfDate(signatures.describe(edited)))
+                self._edit_marks[entry.id] = OutOfDate(signatures.describe(edited))
+                out_of_date.mark(self._store, entry, self._edit_marks[entry.id])
+            elif was_edited and entry.is_current:
+                sources = out_of_date.sources_of(entry, self._store)
+                if [source.id for source in sources] == [id_ for _, id_ in entry.origin.reads]:
+                    out_of_date.mark(self._store, entry, out_of_date.inherited(sources))
 
     def _obstacle(self, entry: Entry, fresh: bool, namespace: Namespace | None) -> str | None:
         if namespace is None or (source := _recipe_of(entry)) is None:
@@ -158,6 +191,18 @@ class Refresher:
             on_cluster=entry.spread is not None,
         )
         return [Refreshed(outcome.entry, outcome.status) for outcome in self._declarer.declare(declaration)]
+
+
+def _definitions_in(namespace: Namespace) -> dict[str, object]:
+    """For a module, its spec, which is what a reload replaces."""
+    found = {name: value for name, value in list(namespace.items()) if issubclass(type(value), FunctionType | type)}
+    modules = ((name, value) for name, value in list(namespace.items()) if type(value) is ModuleType)
+    return found | {name: spec for name, module in modules if (spec := vars(module).get("__spec__"))}
+
+
+def _calls_any(entry: Entry, names: set[str]) -> bool:
+    inputs = entry.origin.signature.inputs if entry.origin.signature else {}
+    return any(read.code and root_of(key) in names for key, read in inputs.items())
 
 
 def _recipe_of(entry: Entry) -> Recipe | None:

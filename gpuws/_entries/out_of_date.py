@@ -6,7 +6,7 @@ from .entry import Entry, OutOfDate
 from .store import Store
 
 
-def _inherited(sources: Iterable[Entry]) -> OutOfDate | None:
+def inherited(sources: Iterable[Entry]) -> OutOfDate | None:
     stale = next((entry for entry in sources if entry.out_of_date is not None), None)
     return None if stale is None else OutOfDate(f"declared from {stale.name}, which is out of date", is_inherited=True)
 
@@ -37,7 +37,7 @@ def mark(store: Store, entry: Entry, state: OutOfDate | None) -> None:
 def _pass_on(store: Store, changed: list[Entry], dependants: dict[str, list[Entry]]) -> None:
     while changed:
         for dependant in dependants.get(changed.pop().id, ()):
-            earlier, now = dependant.out_of_date, _inherited(sources_of(dependant, store))
+            earlier, now = dependant.out_of_date, inherited(sources_of(dependant, store))
             if (earlier is None or earlier.is_inherited) and earlier != now:
                 store.set_out_of_date(dependant, now)
                 changed.append(dependant)

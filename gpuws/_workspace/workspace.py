@@ -302,6 +302,7 @@ class GPUWorkspace(WorkspaceSettings):
     def snapshot(self) -> Snapshot:
         """The workspace now, as immutable data that keeps no entry alive."""
         self._runtime.catch_up()
+        self._runtime.refresher.notice_edits(self._runtime.surroundings.frontend.namespace or {})
         self._runtime.overview.find_holders()
         return self._runtime.overview.snapshot()
 

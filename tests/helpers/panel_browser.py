@@ -11,16 +11,14 @@ import sys
 import textwrap
 import urllib.request
 
+import nbformat
 import psutil
 from harness import DEADLINE, eventually
+from nbformat.v4 import new_code_cell, new_notebook
 
 WAIT_MS = 60_000
 _NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # Emulating one costs more than the pages do.
 _UNUSED_EXTENSIONS = ["debugger", "extensionmanager", "lsp", "toc"]
-_SETTINGS = {
-    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
-}
 # Through the page's own connection and notebook, so that the widget manager sees what a user's would.
 _START_CELL = """source => {
     const { content, sessionContext } = window.jupyterapp.shell.currentWidget;
@@ -77,10 +75,9 @@ class Server:
         self.directory.mkdir()
         self.token = secrets.token_hex(16)
         home = lab.directory / "jupyter"
-        for plugin, settings in _SETTINGS.items():
-            path = home / "config/lab/user-settings" / f"{plugin}.jupyterlab-settings"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(settings))
+        self._settings = home / "config/lab/user-settings"
+        self._configure("@jupyterlab/apputils-extension/notification", fetchNews="false", checkForUpdates=False)
+        self.set_windowing("none")
         disabled = {f"@jupyterlab/{name}-extension": True for name in _UNUSED_EXTENSIONS}
         (home / "config/labconfig").mkdir()
         (home / "config/labconfig/page_config.json").write_text(json.dumps({"disabledExtensions": disabled}))
@@ -97,6 +94,15 @@ class Server:
         except BaseException:
             self.close()
             raise
+
+    def _configure(self, plugin, **settings):
+        path = self._settings / f"{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(settings))
+
+    def set_windowing(self, mode):
+        """For the pages that are loaded from now on. With "full", a cell that is off screen is not in the page."""
+        self._configure("@jupyterlab/notebook-extension/tracker", windowingMode=mode)
 
     def _port(self):
         assert self._process.poll() is None, "the server did not start: see server.log"
@@ -125,11 +131,11 @@ class Server:
 class NotebookPage:
     """A new notebook, open in `app`: "lab" or "notebook"."""
 
-    def __init__(self, browser, server, app, width=1200, height=1400, scale=1):
+    def __init__(self, browser, server, app, width=1200, height=1400, scale=1, cells=()):
         self.server = server
         self.path = server.directory / f"{secrets.token_hex(4)}.ipynb"
         metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-        self.path.write_text(json.dumps({"cells": [], "metadata": metadata, "nbformat": 4, "nbformat_minor": 5}))
+        nbformat.write(new_notebook(cells=list(map(new_code_cell, cells)), metadata=metadata), self.path)
         self._context = browser.new_context(viewport={"width": width, "height": height}, device_scale_factor=scale)
         self.page = self._context.new_page()
         self.page.set_default_timeout(WAIT_MS)
@@ -199,6 +205,15 @@ class NotebookPage:
         for button in self.page.locator(".jp-Dialog .jp-mod-accept").all():  # It says that the kernel died.
             button.click()
         self.errors.clear()  # Jupyter's own, about the requests that the old kernel left unanswered.
+
+    @contextlib.contextmanager
+    def throttled(self, rate):
+        session = self._context.new_cdp_session(self.page)
+        session.send("Emulation.setCPUThrottlingRate", {"rate": rate})
+        try:
+            yield
+        finally:
+            session.send("Emulation.setCPUThrottlingRate", {"rate": 1})
 
     def set_theme(self, name):
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")

@@ -369,3 +369,21 @@ def test_it_works_after_a_fatal_error(lab):
     assert k.run("time.sleep(0.3)") == ""
     assert panel.items["summary"]["fatalError"] and "a" in panel.rows
     assert "Restart the kernel" in panel.click("statistics", "a")["error"]
+
+
+def test_an_edit_is_listed_as_out_of_date_until_it_is_undone(sh, tmp_path):
+    (tmp_path / "sizes.py").write_text("def size(): return 2")
+    sh.run("sys.path.insert(0, '.'); import importlib, sizes; del sys.path[0]", "def fill(): return 1")
+    sh.run("def make(): return xp.full(2, fill())", "%gpu a = make()\n%gpu b = a + 1\n%gpu --once c = make()")
+    sh.run("%gpu d = xp.ones(sizes.size())")
+    stale = "{a.name: a.out_of_date for a in ws.snapshot().arrays if a.out_of_date}"
+    sh.run("def fill():\n    return 1  # The same.")
+    assert sh.value(stale) == {}
+    assert "out of date: fill changed" in sh.run("def fill(): return 2", "%gpu ls")
+    assert sh.value(stale) == {"a": "fill changed", "b": "declared from a, which is out of date"}
+    sh.run("def fill(): return 1")
+    assert sh.value(stale) == {}
+    (tmp_path / "sizes.py").write_text("def size(): return 300")
+    sh.run("sys.path.insert(0, '.'); importlib.reload(sizes); del sys.path[0]")
+    assert list(sh.value(stale)) == ["d"]
+    sh.run("del sys.modules['sizes']")

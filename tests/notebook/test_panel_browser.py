@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import textwrap
 
 import pytest
 from frameworks import DEVICE
@@ -98,7 +99,7 @@ def test_rows_come_and_go_and_buttons_work(notebook):
     expect(notebook.page.locator("[class^=gpuws-table]")).to_be_hidden()
     notebook.run(f"%gpu a = xp.arange({MiB}, dtype='f4').reshape(1024, -1)")
     row = notebook.row("a")
-    expect(row).to_contain_text(re.compile(r"\(1024, 1024\)float324\.0 MiBdevice\[3\]\[3\]"))
+    expect(row).to_contain_text(re.compile(rf"\(1024, 1024\)float324\.0 MiB{IN_MEMORY}\[3\]\[3\]"))
     expect(panel.locator(".gw-figure", has_text="Workspace")).to_contain_text("4.0 MiB")
     row.click()
     expect(panel.locator(".gw-details")).to_contain_text(re.compile("xp.arange.*del a"))
@@ -149,7 +150,7 @@ def test_reload_restart_and_restore(notebook):
     notebook.command("docmanager:save")
     notebook.run("""
         from gpuws._notebook.panel import panel
-        channel = panel().comm; handle = channel._msg_callback
+        channel = panel().layout.comm; handle = channel._msg_callback
         channel.on_msg(lambda message: channel.on_msg(handle) if "hello" in str(message) else handle(message))
     """)  # The reloaded page's first greeting is lost.
     assert notebook.errors == []
@@ -172,14 +173,68 @@ def test_reload_restart_and_restore(notebook):
     assert notebook.run("print(a.tolist())") == "[0, 1, 2, 3]"
 
 
+def test_a_page_that_is_slow_to_start_it_is_late_but_live(notebook):
+    notebook.page.evaluate("""() => {
+        const timeout = AbortSignal.timeout;
+        AbortSignal.timeout = () => (AbortSignal.timeout = timeout).call(AbortSignal, 0);
+    }""")  # anywidget's 2 s run out at once, since throttling alone would not always take that long.
+    notebook.clear()
+    with notebook.throttled(3):
+        notebook.start("%reload_ext gpuws\n%gpu a = xp.ones(3)\n%gpu panel", in_cell=True)
+        notebook.start(WAIT_FOR_FILE)
+        expect(notebook.panel.locator(".gw-status")).to_contain_text("running cell")
+    assert any("Failed to initialize model" in error for error in notebook.errors), notebook.errors
+    (notebook.server.directory / "go").touch()
+    notebook.row("a").click()
+    notebook.button("Keep").click()
+    expect(notebook.row("a")).to_contain_text("kept")
+    notebook.show("%gpu panel --dock")
+    expect(notebook.page.locator(".gw-dock .gw-status")).to_have_text("live")
+    notebook.errors.clear()
+
+
+@pytest.mark.slow
+def test_the_dock_is_live_although_its_cell_is_off_screen(browser, server):
+    cells = ["# A note.\n" * 12] * 44
+    cells[12], cells[43] = "%load_ext gpuws\n%gpu panel --dock", "%gpu a = xp.ones(3)"
+    server.set_windowing("full")
+    try:
+        with contextlib.closing(NotebookPage(browser, server, "lab", 1366, 768, cells=cells)) as notebook:
+            dock = notebook.page.locator(".gw-dock")
+
+            def expect_a_live_dock():
+                expect(dock.locator(".gw-status")).to_have_text(["live"])
+                expect(dock.locator(".gw-row")).to_be_in_viewport()
+                expect(notebook.page.locator(".gw-host")).not_to_be_in_viewport()
+
+            notebook.command("notebook:run-all-cells")
+            expect_a_live_dock()
+            notebook.command("docmanager:save")
+            notebook.page.reload()
+            notebook.wait_for_kernel()
+            expect_a_live_dock()
+            expect(notebook.page.locator(".gw-host")).to_have_count(0)
+
+            other = server.directory / "other.ipynb"
+            other.write_text(notebook.path.read_text())
+            notebook.command("docmanager:open", path=other.name, kernelPreference={"shouldStart": False})
+            notebook.command("docmanager:open", path=notebook.path.name)
+            notebook.restart()
+            expect(dock.locator(".gw-status")).to_have_text("disconnected")
+            notebook.command("notebook:run-all-cells")
+            expect_a_live_dock()
+    finally:
+        server.set_windowing("none")
+
+
 def test_it_catches_up_after_lost_messages(notebook):
     notebook.run("""
         from gpuws._notebook.panel import panel
-        channel = panel().comm; channel.send = lambda *args, **kwargs: None
+        panel().comm.send = panel().layout.comm.send = lambda *args, **kwargs: None
         %gpu unheard = xp.ones(3)
     """)
     expect(notebook.row("unheard")).to_have_count(0)
-    notebook.run("del channel.send")
+    notebook.run("del panel().comm.send, panel().layout.comm.send")
     expect(notebook.row("unheard")).to_be_visible()
 
 
@@ -292,6 +347,13 @@ def test_old_statistics_are_marked_and_holders_are_found_again(notebook):
     expect(details.locator(".gw-old")).to_have_count(0)
 
 
+def test_statistics_of_an_attached_entry_are_dated(notebook):
+    notebook.run("%gpu --keep x = xp.ones(3)", "%gpu attach x --from {ws.snapshot().name} --as theirs")
+    notebook.row("theirs").click()
+    notebook.button("Statistics").click()
+    expect(notebook.panel.locator(".gw-old")).to_contain_text(re.compile("its owner may have changed it.*mean 1"))
+
+
 def test_details_question_and_outcome_are_at_the_row_and_in_view(notebook):
     notebook.resize(1366, 768)
     notebook.run("for n in range(60): ws.declare(f'a{n}', lambda: xp.zeros(1), keep=True)")
@@ -369,6 +431,23 @@ def test_a_model_opens_into_its_parts_and_can_be_refreshed(notebook):
     expect(notebook.panel.get_by_role("status")).to_contain_text("model: rebuilt")
 
 
+def test_an_edit_is_marked_and_refresh_asks_before_it_discards_and_shows_its_work(notebook):
+    notebook.run("def make(): return xp.ones(2)", "%gpu a = make()", "a += 1")
+    notebook.run(f"def make():\n{textwrap.indent(WAIT_FOR_FILE, '    ')}\n    return xp.ones(5)")
+    row = notebook.row("a")
+    expect(row).to_contain_text("out of date")
+    row.click()
+    notebook.button("Refresh").click()
+    expect(notebook.panel.locator(".gw-question:visible")).to_contain_text("discards the changes to a")
+    assert notebook.run("print(a.tolist())") == "[2.0, 2.0]"
+    notebook.button("Yes, refresh it").click()
+    expect(notebook.panel.locator(".gw-status")).to_have_text("refreshing a")
+    expect(row).to_contain_text("refreshing…")
+    (notebook.server.directory / "go").touch()
+    expect(row).to_contain_text("(5,)")
+    expect(notebook.panel.locator(".gw-status")).to_have_text("live")
+
+
 def test_a_checkpoint_is_taken_listed_rolled_back_and_dropped(notebook):
     expect(notebook.button("Checkpoint")).to_have_count(0)
     notebook.run("%gpu --keep a = xp.arange(4.0)")
@@ -401,7 +480,8 @@ def test_the_dock_stays_in_sight_covers_no_cell_and_closes(notebook):
         editor, beside = cell.locator(".jp-InputArea").bounding_box(), dock.bounding_box()
         start, extent = ("x", "width") if edge == "right" else ("y", "height")
         assert editor[start] + editor[extent] <= beside[start]
-    expect(dock.locator(".gw-row")).to_be_in_viewport()
+        expect(dock.locator(".gw-figure", has_text="Workspace")).to_be_in_viewport()
+        expect(dock.locator(".gw-row")).to_be_in_viewport()
     dock.get_by_role("button", name="Close the dock").click()
     expect(dock).to_have_count(0)
     notebook.button("Dock").click()
@@ -432,6 +512,13 @@ def test_the_timeline_points_at_the_cell_that_grew(notebook):
     expect(readout).to_contain_text(re.compile(r"Cell \[5\]del small.*workspace \u22124\.0 MiB"))
     notebook.run(f"outside = [xp.ones({80 * MiB}, 'u1')]")
     expect(chart).to_contain_text(re.compile(r"\+25\d\.\d MiB.*\+[78]\d\.\d MiB outside"))
+    notebook.run(*["pass"] * 3, f"%gpu last = xp.ones({320 * MiB}, 'u1')")
+    notebook.resize(430, 900)
+    notebook.page.wait_for_function("""() => {
+        const [label, cell] = ["text", "rect"].map((tag) => document.querySelector(`${tag}.gw-grew-most`));
+        const [text, band] = [label, cell].map((part) => part.getBoundingClientRect());
+        return band.right > 350 && label.textContent.endsWith("▲") && text.right > band.left && text.right < band.right;
+    }""")
 
 
 def test_themes_narrow_widths_and_markup_in_names(notebook):
@@ -474,6 +561,10 @@ def test_thousands_of_arrays_in_a_layout(notebook):
     notebook.panel.get_by_role("treegrid").press("End")
     expect(notebook.row(f"a{count - 1}")).to_be_in_viewport()
     assert names(notebook).count() < 40
+    notebook.button("Name").click()
+    notebook.button("Name").click()
+    notebook.panel.get_by_role("searchbox").fill("a11")
+    expect(names(notebook).first).to_have_text("a11")
     assert notebook.panel.bounding_box()["width"] > 500
 
 

@@ -34,6 +34,7 @@ class Actions:
             "unpark": self._unpark,
             "restore": self._restore,
             "refresh": self._refresh,
+            "discard": self._refresh,
         }
 
     def perform(self, action: str, row: str) -> Json:
@@ -44,7 +45,9 @@ class Actions:
         if action == "statistics":
             self._runtime.catch_up()
             return {"statistics": self._statistics(row), "cell": self._notebook.cell}
-        with self._notebook.interlude(runs_users_code=action in ("refresh", "rollback")) as said:
+        if action == "refresh" and (modified := self._lost_by_refreshing(row)):
+            return {"question": f"Refreshing discards the changes to {format_list(modified, 3)}. Refresh anyway?"}
+        with self._notebook.interlude(runs_users_code=action in ("refresh", "discard", "rollback")) as said:
             text = self._change(action, row)
         return {"text": "\n".join([text, *(f"gpuws: {line}" for line in said)])}
 
@@ -58,11 +61,18 @@ class Actions:
             return (self._roll_back if action == "rollback" else self._drop)(self._label_of(row))
         if action not in self._changes:
             raise Error(f"The panel has no action called {action:.40}.")
+        return self._changes[action](self._current(row))
+
+    def _current(self, row: str) -> Entry:
         self._runtime.catch_up()
         entry = entry_of(self._store, row)
         if not entry.is_current or row != entry.id:
             raise Error(GONE)
-        return self._changes[action](entry)
+        return entry
+
+    def _lost_by_refreshing(self, row: str) -> list[str]:
+        self._require_idle()
+        return self._runtime.refresher.would_discard(self._current(row).name)
 
     def _require_idle(self) -> None:
         backend = self._runtime.backend()

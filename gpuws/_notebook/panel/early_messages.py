@@ -15,12 +15,12 @@ _INCOMING = 1  # zmq.POLLIN
 
 
 class EarlyMessages:
-    """`on_message` is given the content of each custom message to the comm, on whichever thread reads the stream."""
+    """`on_message` is given the id and content of each custom message to the comms, on the thread that reads it."""
 
-    def __init__(self, kernel: Any, comm_id: str, on_message: Callable[[Any], None]) -> None:
+    def __init__(self, kernel: Any, comm_ids: list[str], on_message: Callable[[str, Any], None]) -> None:
         self._kernel = kernel
-        self._comm_id = comm_id
-        self._on_message: Callable[[Any], None] | None = on_message
+        self._comm_ids = comm_ids
+        self._on_message: Callable[[str, Any], None] | None = on_message
         self._stream: Any = getattr(kernel, "shell_stream", None)
         self._deliver: Any = getattr(self._stream, "_recv_callback", None)
         if self._deliver is not None:
@@ -57,8 +57,8 @@ class EarlyMessages:
         # This checks the signature, and without `content` it does not count the message as seen.
         message = session.deserialize(parts, content=False, copy=False)
         content = session.unpack(message["content"])
-        if message["msg_type"] == "comm_msg" and content["comm_id"] == self._comm_id:
-            self._on_message(content["data"].get("content"))
+        if message["msg_type"] == "comm_msg" and content["comm_id"] in self._comm_ids:
+            self._on_message(content["comm_id"], content["data"].get("content"))
 
     def catch_up(self) -> None:
         """Read what has arrived during a cell, if nothing else has."""

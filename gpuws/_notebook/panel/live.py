@@ -27,22 +27,21 @@ class LivePanel:
 
         self.closed = False
         self._notebook = notebook
-        self._overview = runtime.overview
+        self._runtime = runtime
         self._table_id = f"gpuws-table-{os.urandom(6).hex()}"
         self._tabled: list[tuple[str, ...]] | None = None  # What the static table lists, once there is one.
-        self.widget = PanelWidget(self._table_id, self._stop)
-        self._publisher = Publisher(runtime.overview, notebook, timeline, self.widget.send)
+        self.widget = PanelWidget(self._table_id, self._receive, self._stop)
+        self._publisher = Publisher(runtime.overview, notebook, timeline, self.widget.tell)
         self._clicks = Clicks(Actions(ws, runtime, notebook), notebook, shell.kernel.io_loop, self._answer)
         self._poller = Poller(runtime, notebook, timeline, lambda: self._publisher.publish(sure=False))
         atexit.register(self._poller.stop)  # It must not be inside the driver when the interpreter ends.
-        self._early = EarlyMessages(shell.kernel, self.widget.model_id, self._receive_early)
-        self.widget.on_msg(self._receive)
+        self._early = EarlyMessages(shell.kernel, self.widget.comm_ids, self._receive_early)
         self._publisher.publish(sure=True, everything=True)
 
     def show(self, docked: bool) -> None:
         """The table is an output of its own, because a saved widget's other formats are never shown."""
+        self._publisher.put_docked(docked)
         snapshot = self._publisher.publish(sure=True)
-        self.widget.docked = docked
         display(self.widget)
         self._show_table(snapshot, update=False)
 
@@ -72,7 +71,8 @@ class LivePanel:
 
     def _refresh(self) -> None:
         self._poller.note_published()
-        self._overview.find_holders()
+        self._runtime.refresher.notice_edits(self._notebook.namespace or {})
+        self._runtime.overview.find_holders()
         snapshot = self._publisher.publish(sure=True)
         if self._tabled is not None and plain_text.rows(snapshot) != self._tabled:
             self._show_table(snapshot, update=True)
@@ -84,9 +84,9 @@ class LivePanel:
     def _answer(self, answer: Json) -> None:
         # The rows go first, so that an answer never stands beside a stale row.
         self._notebook.guarded(self._refresh)
-        self.widget.send(answer)
+        self.widget.tell(answer)
 
-    def _receive(self, widget: object, message: Any, buffers: object) -> None:
+    def _receive(self, message: Any) -> None:
         """May run on a subshell's thread, in the middle of a cell."""
         self._poller.wake()
         match message:
@@ -94,10 +94,15 @@ class LivePanel:
                 self._notebook.guarded(self._publish, True)
             case {"type": "ping"}:
                 self._notebook.guarded(self._publish)
-                self.widget.send({"type": "pong"})
+                self.widget.tell({"type": "pong"})
+            case {"type": "dock", "docked": bool(docked)}:
+                self._publisher.put_docked(docked)
             case _ if click := click_in(message):
                 self._clicks.add(click)
 
-    def _receive_early(self, message: Any) -> None:
-        if click := click_in(message):
+    def _receive_early(self, comm_id: str, message: Any) -> None:
+        if message == {"type": "hello"}:  # It would otherwise wait for every cell of a Run All.
+            self.widget.answer_on(comm_id)
+            self._publisher.send_everything_next()
+        elif click := click_in(message):
             self._clicks.queue(click)

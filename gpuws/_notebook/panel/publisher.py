@@ -27,6 +27,7 @@ class Publisher:
         self._rows: dict[str, tuple[ArrayInfo, list[str]]] = {}  # By id, with the keys of its items.
         self._others: set[str] = set()  # The keys of the variables and checkpoints.
         self._cells: dict[str, CellRecord] = {}
+        self._owes_everything = False
 
     def publish(self, sure: bool, everything: bool = False) -> Snapshot:
         """`sure` says that this thread's messages always arrive."""
@@ -37,8 +38,17 @@ class Publisher:
             self._put_variables_and_checkpoints(snapshot)
             self._put_cells()
             self._put_status()
+            everything, self._owes_everything = everything or self._owes_everything, False
             self._feed.flush(sure, everything)
             return snapshot
+
+    def send_everything_next(self) -> None:
+        self._owes_everything = True
+
+    def put_docked(self, docked: bool) -> None:
+        """It is only a wish, which some front ends cannot meet."""
+        with self._lock:
+            self._feed.put("docked", docked)
 
     def publish_status(self) -> None:
         with self._lock:
