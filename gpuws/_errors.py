@@ -103,6 +103,13 @@ def hide_own_frames(error: BaseException) -> None:
         error.__traceback__ = users_frames
 
 
+def show_message_alone(error: Error) -> Error:
+    """Have IPython show no traceback for it."""
+    text = f"gpuws.{'OutOfMemory' if isinstance(error, MemoryError) else 'Error'}: {error}"
+    vars(error)["_render_traceback_"] = functools.partial(list, [text])
+    return error
+
+
 def public(function: Callable[P, T]) -> Callable[P, T]:
     """Mark an entry point: what it raises shows the caller's frames only."""
 

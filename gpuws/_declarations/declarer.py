@@ -14,6 +14,7 @@ from .._errors import Error
 from .._memory.ranges import Ranges
 from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
+from .._saved.recovery import Recovery
 from .._units import plural
 from . import object_rules, verdicts
 from .declaration import Declaration, require_same_module
@@ -44,6 +45,7 @@ class Declarer:
         recorder: Recorder,
         intake: Intake,
         checkpoints: Checkpoints,
+        recovery: Recovery,
         turns: Turns,
         prepare: Callable[[], None],
         cluster: Callable[[], Cluster],
@@ -51,15 +53,18 @@ class Declarer:
         self._store = store
         self._backend = backend
         self._placer = placer
+        self._recovery = recovery
         self._turns = turns
         self._prepare = prepare
         self._cluster = cluster
         self.objects = objects = ObjectRules(store, backend, contents, recorder, intake)
-        self._work = Work(store, backend, contents)
+        self.work = Work(store, backend, contents, recovery)
         self._judge = Judge(store, contents, objects)
-        self._input_changes = changes = InputChanges(store, contents, recorder, checkpoints, self._work)
-        self._reuser = Reuser(store, backend, contents, recorder, parking, placer, results, objects, changes, cluster)
-        self._evaluator = Evaluator(store, backend, results, objects, changes, self._work, checkpoints, cluster)
+        self._input_changes = changes = InputChanges(store, contents, recorder, checkpoints, self.work)
+        self._reuser = Reuser(
+            store, backend, contents, recorder, recovery, parking, placer, results, objects, changes, cluster
+        )
+        self._evaluator = Evaluator(store, backend, results, objects, changes, self.work, checkpoints, cluster)
 
     def declare(self, declaration: Declaration) -> list[Outcome]:
         if declaration.once and declaration.watch:
@@ -77,6 +82,7 @@ class Declarer:
         with (turn := threading.Lock()):
             self._turns.take(declaration.entry_names, turn)
             self._store.refresh()
+            self._recovery.settle(() if declaration.fresh and not declaration.is_refresh else declaration.entry_names)
             while (outcomes := self._attempt(declaration)) is None:
                 pass
             return outcomes
@@ -87,7 +93,7 @@ class Declarer:
         entries = [each.entry for each in standing.values()]
         try:
             if standing and self._judge.stands_once(declaration, standing):
-                self._work.require_whole(entries, declaration)
+                self.work.require_whole(entries, declaration)
                 return self._reuser.reuse_once(declaration, entries)
             with self._survey(declaration, entries) as survey:
                 sources = _entries_read(survey, self._store)
@@ -116,11 +122,11 @@ class Declarer:
         if declaration.fresh:
             return verdict._replace(reason=verdict.doubt) if verdict.reason is None else verdict
         at_stake = [entry for entry in entries if entry.name not in verdict.reads_itself]
-        self._work.require_whole(at_stake, declaration)
-        if verdict.reason is not None and (working := list(filter(self._work.is_in, at_stake))):
-            self._work.require_answer(working, declaration, verdict, len(entries) == len(declaration.entry_names))
+        self.work.require_whole(at_stake, declaration)
+        if verdict.reason is not None and (working := list(filter(self.work.is_in, at_stake))):
+            self.work.require_answer(working, declaration, verdict, len(entries) == len(declaration.entry_names))
             return None
-        return verdict._replace(reason=self._work.reason_to_rebuild(at_stake, verdict))
+        return verdict._replace(reason=self.work.reason_to_rebuild(at_stake, verdict))
 
     def _evaluate(self, declaration: Declaration, plan: Plan, device: int | None) -> list[Outcome]:
         device = self._backend().current_device() if device is None else device

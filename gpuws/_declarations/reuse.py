@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from .._entries import out_of_date, torn
+from .._entries import out_of_date
 from .._entries.cluster import CAME_OUT_DIFFERENTLY, Cluster
 from .._entries.contents import Contents
 from .._entries.entry import Entry, Origin, OutOfDate
@@ -11,6 +11,7 @@ from .._entries.recorder import Recorder
 from .._entries.store import Store
 from .._errors import Error
 from .._memory.selection import LazyBackend
+from .._saved.recovery import Recovery
 from .._values import generators
 from . import file_reads, object_rules, verdicts
 from .declaration import Declaration, ids_of
@@ -31,6 +32,7 @@ class Reuser:
         backend: LazyBackend,
         contents: Contents,
         recorder: Recorder,
+        recovery: Recovery,
         parking: Parking,
         placer: Placer,
         results: Results,
@@ -42,6 +44,7 @@ class Reuser:
         self._backend = backend
         self._contents = contents
         self._recorder = recorder
+        self._recovery = recovery
         self._parking = parking
         self._placer = placer
         self._results = results
@@ -113,7 +116,7 @@ class Reuser:
             self._parking.unpark_if_easy([entry])
         # The API prints no status, and a rescued array that gets this far has been checked.
         was_checked = entry.is_waiting and entry.rescued and not entry.kept and not entry.is_object
-        may_be_modified = moves or entry.torn or (declaration.namespace is not None and not was_checked)
+        may_be_modified = moves or (declaration.namespace is not None and not was_checked)
         modified = may_be_modified and self._contents.is_modified(entry)
         notes = ["modified; --fresh resets", *notes] if modified else notes
         if entry.spread:
@@ -121,7 +124,7 @@ class Reuser:
             if entry.out_of_date == OutOfDate(CAME_OUT_DIFFERENTLY):
                 return None
         notes += self._objects.pass_declaration(entry, declaration.text)
-        warnings = (torn.notice(store, entry),) if entry.torn and modified and entry.is_waiting else ()
+        warnings = self._recovery.notes_for(entry)
         is_first = object_rules.wrapping_number(entry, declaration.text) is None
         question = entry.origin.question if entry.wrappings_ahead else None  # It may be theirs.
         origin = origin._replace(once=declaration.once if is_first else origin.once, question=question)
@@ -134,8 +137,7 @@ class Reuser:
             version = store.version
             store.set_origin(entry, origin)
             out_of_date.mark(store, entry, None)
-            if not modified:
-                store.accept_torn(entry)
+            store.note_handed_back(entry)
             value = store.take(entry, declaration.namespace)
             if declaration.keep and not entry.kept:
                 store.set_kept(entry, True)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from .._entries import torn
 from .._entries.contents import Contents
 from .._entries.entry import Entry
 from .._entries.store import Store
 from .._errors import Error
 from .._memory.selection import LazyBackend
+from .._saved.recovery import Recovery
 from .._units import as_word, format_list
 from .declaration import Declaration
 from .verdicts import Verdict
@@ -14,19 +16,20 @@ from .verdicts import Verdict
 _IDLE_WAIT_SECONDS = 30.0
 
 
-def line_for(verb: str, entries: Iterable[Entry], declaration: Declaration) -> str:
-    """A magic, or for a declaration in Python the call that does the same."""
+def line_for(verb: str, entries: Iterable[Entry], declaration: Declaration | None) -> str:
+    """A magic, or for a declaration or a lookup in Python the call that does the same."""
     names = [entry.name for entry in entries]
-    if declaration.namespace is None:
+    if declaration is None or declaration.namespace is None:
         return f"ws.{verb}({', '.join(map(repr, names))})"
     return f"%gpu {verb} {' '.join(map(as_word, names))}"
 
 
 class Work:
-    def __init__(self, store: Store, backend: LazyBackend, contents: Contents) -> None:
+    def __init__(self, store: Store, backend: LazyBackend, contents: Contents, recovery: Recovery) -> None:
         self._store = store
         self._backend = backend
         self._contents = contents
+        self._recovery = recovery
 
     def is_in(self, entry: Entry) -> bool:
         return entry.kept and self._may_be_modified(entry)
@@ -62,21 +65,34 @@ class Work:
             found += new
         return found[len(entries) :]
 
-    def line_to_free(self, entries: list[Entry], declaration: Declaration) -> str:
-        """It names what was declared from them, and the inputs that they were built into, so that it is typed once."""
+    def to_free(self, entries: list[Entry]) -> list[Entry]:
+        """With what was declared from them, and the inputs that they were built into, so that it is typed once."""
         names = {entry.name for entry in entries if entry.lineage.links}
         inputs = [e for e in self._store.object_entries() if not names.isdisjoint(e.lineage.changers)]
-        first = list(dict.fromkeys([*inputs, *entries]))
-        return line_for("free", [*first, *self._declared_from(first)], declaration)
+        first = [*(each for each in inputs if each not in entries), *entries]
+        return [*first, *self._declared_from(first)]
 
-    def require_whole(self, entries: list[Entry], declaration: Declaration) -> None:
+    def line_to_free(self, entries: list[Entry], declaration: Declaration | None) -> str:
+        return line_for("free", self.to_free(entries), declaration)
+
+    def require_whole(self, entries: list[Entry], declaration: Declaration | None) -> None:
         """Refuse to hand out or to destroy what a crash may have left half written."""
         for entry in entries:
-            is_doubtful = entry.torn or not entry.is_object  # Of an object it is known whether it was in use.
+            if self._recovery.needs_answer(entry):
+                raise self._torn_question(entry, declaration)
             is_rescued = entry.is_waiting and entry.rescued and not entry.kept
-            if is_rescued and is_doubtful and self._contents.is_modified(entry):
+            if is_rescued and not entry.is_object and self._contents.is_modified(entry):  # Its use is not followed.
                 problem = f"{entry.name} was rescued from a crash and had been modified, so it may be half-written."
                 raise self._question(problem, [entry], declaration)
+
+    def _torn_question(self, entry: Entry, declaration: Declaration | None) -> Error:
+        group = self._recovery.half_written(entry)
+        problem = f"{format_list([each.name for each in group])} may be half-written, as a crash cut a change short."
+        question = self._question(problem, group, declaration)
+        if (checkpoint := torn.last_checkpoint_of(self._store, entry)) is None:
+            return question
+        line = line_for("rollback", [], declaration).strip()
+        return Error(f"{question}\n    {line}  # Go {torn.rollback_offer(checkpoint)}.")
 
     def require_answer(self, entries: list[Entry], declaration: Declaration, verdict: Verdict, is_whole: bool) -> None:
         """Ask about entries that hold work and would be rebuilt, unless the user has accepted them as they are.
@@ -104,7 +120,7 @@ class Work:
             )
         raise self._question(problem, entries, declaration)
 
-    def _question(self, problem: str, entries: list[Entry], declaration: Declaration) -> Error:
+    def _question(self, problem: str, entries: list[Entry], declaration: Declaration | None) -> Error:
         return Error(
             f"{problem} Run one of these once, and then this again:\n"
             f"    {self.line_to_free(entries, declaration)}  # Discard the work.\n"

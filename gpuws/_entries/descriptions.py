@@ -113,7 +113,12 @@ def skeleton_of(entry: Entry) -> bytes:
 
 def saved_facts(entry: Entry) -> Message:
     """An entry within a checkpoint or a dump."""
-    return {"name": entry.name, "kept": entry.kept, "torn": entry.torn, **details_of(entry)}
+    return {"name": entry.name, "kept": entry.kept, "torn": entry.torn, **_crash_facts(entry), **details_of(entry)}
+
+
+def _crash_facts(entry: Entry) -> Message:
+    facts = {"died": entry.torn and entry.died, "whole": entry.whole_digest}
+    return {name: value for name, value in facts.items() if value}
 
 
 def checkpoint_facts(checkpoint: Checkpoint) -> Message:
@@ -139,7 +144,7 @@ def outline_text(entry: Entry, attachment_id: str | None) -> str:
         "label": entry.checkpoint and entry.checkpoint.label,
         "torn": entry.torn or entry.in_use,
     }
-    return _json(outline | {name: value for name, value in optional.items() if value})
+    return _json(outline | {name: value for name, value in optional.items() if value} | _crash_facts(entry))
 
 
 def describe(entry: Entry) -> tuple[str, Attachment | None]:
@@ -213,6 +218,8 @@ class _StoredEntry(msgspec.Struct):
     name: str = ""
     kept: bool = False
     torn: bool = False
+    died: float | None = None
+    whole: str | None = None
 
 
 @contextlib.contextmanager
@@ -275,6 +282,8 @@ def saved_from(facts: Message, spans: SpanTable, skeleton: bytes) -> Entry:
         incomplete=stored.incomplete,
         out_of_date=stored.reuse.out_of_date,
         torn=stored.torn,
+        died=stored.died,
+        whole_digest=stored.whole,
         id=stored.id,
     )
 
@@ -312,5 +321,6 @@ def from_record(record: Message, spans: SpanTable, attachments: Mapping[str, byt
             entry = saved_from(details, spans, skeletons.read())
             entry.name = outline.get("name", record["name"])
         entry.state, entry.torn, entry.last_use = "waiting", bool(outline.get("torn")), LastUse(None, 0.0)
+        entry.died, entry.whole_digest = outline.get("died", record.get("left")), outline.get("whole")
         entry.kept, entry.rescued, entry.expires = record["kept"], record["rescued"], record["expires"]
         return entry

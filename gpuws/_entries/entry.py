@@ -86,6 +86,8 @@ class Origin(NamedTuple):
     once: bool = False  # Its inputs are not looked at, so its declaration might not make it again.
     evaluation: str = ""  # Stands for the one that it comes from. That lasts over a rollback, and over stepping on.
     question: Literal["asked", "accepted"] | None = None  # Its declaration has failed, since it holds work.
+    steps: int = 0  # How many an optimizer has taken on its parameters, in plain cells.
+    trained_by: tuple[str, ...] = ()  # Digests of the texts and ids of those cells.
 
 
 class LastUse(NamedTuple):
@@ -161,6 +163,11 @@ class Entry:
     out_of_date: OutOfDate | None = None
     in_use: bool = False  # Code that may write to it has started since it was last known to be whole.
     torn: bool = False  # It was in use when its process died.
+    died: float | None = None  # When that was, in Unix time.
+    whole_digest: str | None = None  # Of its buffers when it was last known to be whole, if that was noted.
+    crash_note: str | None = None  # Which state a crash has left it in, until the user has been told.
+    trained_before: frozenset[str] = frozenset()  # The cells that had trained it when a declaration handed it back.
+    was_stopped: bool = False  # One of them has been stopped from training it again, and awaits the answer.
     variable: Variable | None = None
     reference: Reference | None = None  # To its object. None until that is put together, and once it has left.
     held: tuple[Any, ...] = ()  # Its `value()`, while the workspace keeps it alive.
@@ -229,6 +236,7 @@ class Entry:
             members=members,
             state="live",
             in_use=False,
+            whole_digest=None,
             variable=None,
             reference=None,
             held=(),

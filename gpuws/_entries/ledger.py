@@ -170,6 +170,32 @@ class Ledger:
     def accept_torn(self, entry: Entry) -> None:
         self._set(entry, "torn", False, self._changed)
 
+    def set_whole_digest(self, entry: Entry, digest: str | None) -> None:
+        self._set(entry, "whole_digest", digest, self._outline_changed)
+
+    def set_crash_note(self, entry: Entry, note: str | None) -> None:
+        entry.crash_note = note
+
+    def note_handed_back(self, entry: Entry) -> None:
+        """By its declaration. The cells that have trained it must now ask before they do so again."""
+        entry.trained_before, entry.crash_note = frozenset(entry.origin.trained_by), None
+
+    def note_training_stopped(self, entry: Entry) -> None:
+        entry.was_stopped = True
+
+    def allow_training(self, entry: Entry) -> None:
+        """The user has restored it or rolled it back. As an answer to the question, that outlasts a Run All."""
+        if entry.was_stopped:
+            self.set_origin(entry, entry.origin._replace(trained_by=()))
+        entry.trained_before, entry.was_stopped = frozenset(), False
+
+    def accept(self, entry: Entry) -> None:
+        """The user has restored it, and so takes it as it is."""
+        if entry.torn:
+            self.accept_torn(entry)
+            self.set_whole_digest(entry, None)
+        self.allow_training(entry)
+
     def set_attached(self, entry: Entry, facts: Attached) -> None:
         self._set(entry, "attached", facts, self.touch)
 
@@ -200,6 +226,8 @@ class Ledger:
     def reset(self, entry: Entry, saved: Entry, checksums: list[int | None]) -> None:
         """An entry has been given the contents of a saved one, and takes its history too."""
         with self.lock.held():
+            for sharer in (entry, *self.entries_using(member.span for member in entry.members)):
+                self.set_whole_digest(sharer, None)
             earlier = entry.origin, entry.out_of_date, entry.torn, [member.checksum for member in entry.members]
             if earlier != (saved.origin, saved.out_of_date, saved.torn, checksums):
                 entry.origin, entry.out_of_date, entry.torn = saved.origin, saved.out_of_date, saved.torn

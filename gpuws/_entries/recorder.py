@@ -22,7 +22,7 @@ from .._units import format_list
 from .._values import code
 from .._values.definitions import follow_definitions
 from .._values.skeleton import Unstorable
-from . import sharers
+from . import sharers, torn
 from .entry import Entry, Namespace
 from .frontend import Frontend
 from .held_object import Footprint, Recording
@@ -86,23 +86,43 @@ class Recorder:
         """`names` are those in the cell's text, or None if it can run code that is not there."""
         if is_nested:  # The outer cell goes on afterwards, and its marks stay until it ends.
             names = None if names is None or self._names is None else names | self._names
-        else:
-            self.catch_up(first_recordings_too=True)
         self._names, self._reach = names, None
         if (names is None or names) and (self._store.object_entries() or self._store.has_kept()):
-            self._mark(self._entries_in(self._reach_of_cell(namespace)))
+            entries = self._entries_in(self._reach_of_cell(namespace))
+            self._note_whole([e for e in entries if e.whole_digest is None and not e.in_use], self.grace)
+            self._mark(entries)
 
     def after_cell(self) -> bool:
-        """Say whether any object was due to be recorded."""
+        """Say whether any object is due to be recorded. `catch_up` does that."""
         self._names, self._reach = set(), None
-        has_objects = any(entry.object for entry in list(self._due))  # Other threads may add to it.
-        self.catch_up(first_recordings_too=has_objects)
-        return has_objects
+        return any(entry.object for entry in list(self._due))  # Other threads may add to it.
 
     @property
     def is_behind(self) -> bool:
         """Whether something is still to be recorded, as when the device was busy."""
         return bool(self._due) and not self._backend.fatal_error()
+
+    def is_due(self, entry: Entry) -> bool:
+        """Whether it is in use, and is still going to be recorded."""
+        return entry in self._due
+
+    def may_name(self, name: str) -> bool:
+        """Whether the running cell could use this variable."""
+        return self._reach is not None and (self._reach.is_unbounded or name in self._reach.names)
+
+    def is_as_recorded(self, entry: Entry) -> bool:
+        """Whether a crash now would bring a live entry back just as it is. The device is idle."""
+        if entry.is_object:
+            parts = self._intake.take_apart(entry.name, entry.value())
+            places = [(buffer.address, buffer.nbytes) for buffer in parts.buffers]
+            recorded = [(member.span.address + member.start, member.layout.nbytes) for member in entry.members]
+            if (parts.skeleton, places) != (entry.recording.skeleton, recorded):
+                return False
+        return not torn.written_to(self._backend(), [entry])
+
+    def expect_changes_anywhere(self) -> None:
+        """Have the next `catch_up` record every kept object."""
+        self._due.update((entry, None) for entry in self._store.live_objects() if entry.kept)
 
     def _reach_of_cell(self, namespace: Namespace) -> Reach:
         if self._reach is None and self._names is None:
@@ -167,7 +187,16 @@ class Recorder:
                 whole += [entry for entry in rest if is_idle or not entry.is_current]
             for entry in whole:
                 self._due.pop(entry, None)
+            self._note_whole(whole, wait)
             self._store.set_in_use(whole, False)
+
+    def _note_whole(self, entries: list[Entry], wait: float) -> None:
+        if kept := [entry for entry in entries if entry.kept and not entry.attached]:
+            with self._store.transaction():
+                for entry in kept:
+                    self._store.set_whole_digest(entry, None)
+            if all(entry.device() is None for entry in kept) or self._is_idle(wait):
+                torn.note_whole(self._store, self._backend(), kept)
 
     def _record_new_sharers(self, wait: float) -> None:
         """Record again the entries that had an array to themselves, of which another entry now has a view too."""

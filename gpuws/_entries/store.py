@@ -225,6 +225,7 @@ class Store(Ledger):
                 self.lock.drop_afterwards(entry.reference.loaded)
                 entry.reference.loaded = None
             self.note_unrecorded(entry, None)
+            self.set_whole_digest(entry, None)
             if recording != entry.recording or members != entry.members:
                 entry.recording = recording
                 self._set_members(entry, members)

@@ -167,6 +167,7 @@ class Holding:
             self.drop([n for n, a in self.arrays.items() if not (a["kept"] or (a["waiting"] and a["rescued"]))])
         for array in self.arrays.values():
             array["waiting"] = True
+            array.setdefault("left", now)
             array["rescued"] |= not array["kept"]
             if array["expires"] is None:
                 array["expires"] = now + self.linger

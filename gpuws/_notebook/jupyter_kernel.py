@@ -12,7 +12,7 @@ from .._entries.settings import NOTEBOOK_VARIABLE
 from .._memory import system
 from .._units import format_size
 from .._workspace.runtime import Runtime
-from . import exit_note, front_ends
+from . import exit_note, front_ends, shutdown
 
 # They differ by more than a spare takes, so that starting one does not end it.
 _RAM_TO_START_SPARE, _RAM_TO_KEEP_SPARE = 4 << 30, 2 << 30
@@ -40,7 +40,7 @@ def join(runtime: Runtime) -> None:
         if spare := getattr(app, "gpuws_spare", None):
             spare.obstacle = lambda: _why_no_spare(runtime, has_one=spare.pid is not None)
     # Set by a shutdown request and by exit(). The kernel is often killed before atexit would run.
-    app.shell.observe(lambda change: runtime.leave() if change["new"] else None, "exit_now")
+    app.shell.observe(lambda change: shutdown.leave(runtime, app.kernel) if change["new"] else None, "exit_now")
 
 
 def _why_no_spare(runtime: Runtime, has_one: bool) -> str | None:

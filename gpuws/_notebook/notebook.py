@@ -58,12 +58,15 @@ class Notebook(Frontend):
         self._runtime.settings.observe(self._history_setting_changed, "release_history")
         self._runtime.watch_cupy()
         self._tell_of_earlier_work()
+        if self._depth:  # The cell that loads the extension may go on to declare and to train.
+            self.guarded(self._protect, self._shell.displayhook.exec_result.info)
 
     def close(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before_cell)
         self._shell.events.unregister("post_run_cell", self._after_cell)
         self._runtime.settings.unobserve(self._history_setting_changed, "release_history")
         self._runtime.allocator.set_enabled(False)
+        self._runtime.training.close()
         self._sweeper.close()
         self._cancel_retry()
         self._runtime.surroundings.frontend = Frontend()
@@ -109,6 +112,7 @@ class Notebook(Frontend):
         self._depth += 1
         self._cancel_retry()
         self.guarded(self._prepare, info.raw_cell or "")
+        self.guarded(self._protect, info)
 
     def _prepare(self, source: str) -> None:
         if jupyter_kernel.learn_notebook(self._runtime, self._shell.user_ns):
@@ -119,7 +123,14 @@ class Notebook(Frontend):
         self._runtime.follow_owners()
         if self._store.blocks and self._named:
             self._runtime.parking.about_to_use(used_names(source), self._shell.user_ns)
-        self._runtime.recorder.before_cell(names_in_reach(source), self._shell.user_ns, is_nested=self._depth > 1)
+
+    def _protect(self, info: Any) -> None:
+        source, namespace = info.raw_cell or "", self._shell.user_ns
+        if self._depth > 1:
+            self._runtime.recorder.before_cell(names_in_reach(source), namespace, is_nested=True)
+        else:
+            cell_id = getattr(info, "cell_id", None)  # Colab's IPython has none.
+            self._runtime.protection.before_cell(source, cell_id, names_in_reach(source), namespace)
 
     def _after_cell(self, result: Any) -> None:
         try:
@@ -134,10 +145,10 @@ class Notebook(Frontend):
         """Training often ends with work still queued, and the next cell may be a night away."""
 
         def retry() -> None:
-            self.guarded(self._runtime.recorder.catch_up)
+            self.guarded(self._runtime.protection.catch_up)
             self._retry_recording(min(2 * seconds, _LONGEST_RETRY_SECONDS))
 
-        if self._runtime.recorder.is_behind:
+        if self._runtime.protection.is_behind:
             with contextlib.suppress(RuntimeError):  # A terminal's shell has no event loop.
                 self._retry = asyncio.get_running_loop().call_later(seconds, retry)
 
@@ -163,7 +174,7 @@ class Notebook(Frontend):
         self._record()
 
     def _record(self) -> None:
-        if self._depth <= 1 and self._runtime.recorder.after_cell():
+        if self._depth <= 1 and self._runtime.protection.after_cell():
             self._sweeper.sweep()  # An object may have let go of some buffers.
         self._runtime.settle()
 
@@ -177,7 +188,7 @@ class Notebook(Frontend):
         self.cell, self._unsaid, self._depth = None, deque(), self._depth + 1
         try:
             if runs_users_code:
-                self._runtime.recorder.before_cell(None, self._shell.user_ns, is_nested=False)
+                self._runtime.protection.before_cell("", None, None, self._shell.user_ns)
             yield said
         finally:
             try:
@@ -196,7 +207,7 @@ class Notebook(Frontend):
         told.add(error)
         jupyter_kernel.expect_crash(self._runtime)
         names = self._store.keeper.safe_names()
-        fate = f"{format_list(names)} will be waiting, possibly half-written" if names else "nothing will be waiting"
+        fate = f"{format_list(names)} will be waiting" if names else "nothing will be waiting"
         self.say(f"a fatal CUDA error ({error}) has made the GPU unusable in this kernel. Restart the kernel: {fate}.")
         if attached := [entry.name for entry in self._store.current() if entry.attached]:
             self.say(f"a write to what is attached and read-only ({format_list(attached)}) has that effect.")

@@ -80,7 +80,7 @@ def is_wrapped(entry: Entry) -> bool:
     return identity(entry.value()) in reach.reach_from([entry.variable_value()]).identities
 
 
-def _is_rebound(entry: Entry) -> bool:
+def is_rebound(entry: Entry) -> bool:
     """Whether the variable of a kept entry has been given another value, which is then where the work is."""
     variable, value = entry.variable, entry.variable_value()
     if not entry.kept or variable is None or entry.name not in variable.namespace:
@@ -170,7 +170,7 @@ class Capturer:
         self._store.load(entries)
         captured, values = Captured(variables=frozenset(variables)), dict[Entry, object]()
         for entry in entries:
-            if entry.altered_dict() is not None if is_automatic else _is_rebound(entry):
+            if entry.altered_dict() is not None if is_automatic else is_rebound(entry):
                 captured.rebound.add(entry.name)
                 values[entry] = entry.variable_value()
             elif entry.state == "live" and entry.reference is not None:

@@ -28,7 +28,7 @@ from .saver import EARLIER, Saver, checksums_of, label_of
 
 DEFAULT_LABEL = "latest"
 
-_SET_ASIDE = "~aside"  # It follows the name of the entry. No label of the user's has a tilde.
+SET_ASIDE = "~aside"  # It follows the name of the entry. No label of the user's has a tilde.
 _LONGEST_LABEL = 100
 
 
@@ -183,7 +183,7 @@ class Checkpoints:
         """Save an entry off the card, in place of the last one of its name, and return the label."""
         with self._turn, contextlib.closing(self.saver("parked")) as saver:
             captured = self._capturer.capture([entry])
-            saver.copy(label := entry.name + _SET_ASIDE, captured, self._capturer.survey(captured))
+            saver.copy(label := entry.name + SET_ASIDE, captured, self._capturer.survey(captured))
             return label
 
     def add(self, checkpoint: Checkpoint, *replaced: str) -> None:
@@ -245,7 +245,10 @@ class Checkpoints:
             checkpoint = self._newest_with(names) if label is None else self.require(label)
             if label is None:
                 self._require_same_evaluations(self._mapped(checkpoint.label)[0], names)
-            return checkpoint, self.put_back(checkpoint.label, names or None)
+            returned = self.put_back(checkpoint.label, names or None)
+            for entry, _ in returned:
+                self._store.allow_training(entry)
+            return checkpoint, returned
 
     def _require_same_evaluations(self, checkpoint: Checkpoint, names: Sequence[object]) -> None:
         """A line that rolls back whatever is there would pass an earlier experiment off as the present one."""
@@ -261,7 +264,7 @@ class Checkpoints:
     def _newest_with(self, names: Sequence[object]) -> Checkpoint:
         """What gpuws has set aside is brought back only by its label."""
         every = [checkpoint for checkpoint in self.all() if not checkpoint.is_automatic]
-        if not (own := [checkpoint for checkpoint in every if not checkpoint.label.endswith(_SET_ASIDE)]):
+        if not (own := [checkpoint for checkpoint in every if not checkpoint.label.endswith(SET_ASIDE)]):
             remedy = f"--label {as_word(every[-1].label)} gives what was set aside. " if every else ""
             raise Error(f"There is no checkpoint to go back to. {remedy}%gpu checkpoint takes one.")
         for each in reversed(own):

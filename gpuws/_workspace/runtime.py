@@ -28,11 +28,15 @@ from .._memory.foreign import AdoptedMemory
 from .._memory.idle import IdleWork
 from .._memory.selection import LazyBackend, open_backend
 from .._process import once
+from .._runs.protection import Protection
+from .._runs.rebinding import Rebinding
+from .._runs.training import Training
 from .._saved.capture import Capturer
 from .._saved.checkpoints import Checkpoints
 from .._saved.dump_reader import Loader
 from .._saved.dumps import Dumps, Restored, passed_over_notice
 from .._saved.put_back import PutBack
+from .._saved.recovery import Recovery
 from .._saved.room import Room
 from .._values import generators
 from .old_outputs import OldOutputs
@@ -87,6 +91,9 @@ class Runtime:
         self.checkpoints = Checkpoints(
             store, backend, surroundings, Room(store, backend, self.parking), capturer, put_back
         )
+        self.recovery = recovery = Recovery(
+            store, backend, recorder, self.checkpoints, lambda: surroundings.frontend.namespace is not None
+        )
         self.declarer = Declarer(
             store,
             backend,
@@ -97,10 +104,24 @@ class Runtime:
             recorder,
             self.intake,
             self.checkpoints,
+            recovery,
             turns,
             self.watch_cupy,
             surroundings.require_cluster,
         )
+        rebinding = Rebinding(store, backend, recorder, self.checkpoints, surroundings.say_once)
+        self.training = Training(
+            settings,
+            store,
+            backend,
+            recorder,
+            self.checkpoints,
+            recovery,
+            rebinding,
+            self.declarer.work,
+            surroundings.say_once,
+        )
+        self.protection = Protection(recorder, recovery, rebinding, self.training)
         self.keeping = Keeping(store, backend, surroundings, self.placer, results, self.intake, turns)
         self._attacher: Attacher | None = None
         self.refresher = Refresher(
@@ -211,13 +232,17 @@ class Runtime:
         if not self.surroundings.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.
             self.idle.run()
 
+    def record_before_exit(self) -> None:
+        """None of the user's code is running."""
+        self.protection.before_exit(_LAST_RECORDING_SECONDS)
+
     def leave(self, is_last_chance: bool = False) -> None:
         """The process is ending on purpose."""
         try:
             if self.surroundings.cluster is not None:
                 self.surroundings.cluster.leave()
             if is_last_chance or not self.surroundings.frontend.is_busy:
-                self.recorder.catch_up(wait=_LAST_RECORDING_SECONDS)
+                self.record_before_exit()
         finally:
             self.store.keeper.say_goodbye()
         self.surroundings.native.stop()

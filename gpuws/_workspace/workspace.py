@@ -10,9 +10,9 @@ from traitlets import observe, validate
 from .._data.loading import path_text
 from .._declarations.declaration import Declaration, paths_to_watch
 from .._declarations.inputs.survey import Survey
-from .._entries import torn
-from .._entries.entry import refuse_on_cluster, require_own
+from .._entries.entry import Entry, refuse_on_cluster, require_own
 from .._entries.settings import BadSetting, WorkspaceSettings
+from .._entries.torn import notice as torn_notice
 from .._errors import Error, public
 from .._process import lasting_state, once
 from .._saved.checkpoints import checked_label
@@ -111,6 +111,7 @@ class GPUWorkspace(WorkspaceSettings):
             with Survey(self._runtime.backend(), None) as survey:
                 survey_key(survey)  # Refuse before `make` runs.
         (outcome,) = self._runtime.declarer.declare(declaration)
+        self._runtime.training.follow()
         for warning in outcome.warnings:
             self._runtime.surroundings.say(f"{name}: {warning}.")
         return outcome.value
@@ -118,16 +119,21 @@ class GPUWorkspace(WorkspaceSettings):
     @public
     def __getitem__(self, name: str) -> Any:
         self._store.refresh()
+        self._runtime.recovery.settle([name])
         (entry,) = self._store.require([name])
+        if entry.kept:
+            self._runtime.declarer.work.require_whole([entry], None)
+        notes = self._runtime.recovery.notes_for(entry) if entry.is_waiting else ()
         self._store.values.load([entry])
         self._runtime.contents.put_together(entry)
         with self._store.transaction():
-            if is_torn := entry.is_waiting and entry.torn:
-                self._store.accept_torn(entry)
+            if entry.is_waiting:
+                self._store.accept(entry)
             value = self._store.take(self._store.require([name])[0], None)
             self._runtime.recorder.note_taken([entry], None)
-        if is_torn:
-            self._runtime.surroundings.say(f"{name}: {torn.notice(self._store, entry)}.")
+        self._runtime.training.follow()
+        for note in notes:
+            self._runtime.surroundings.say(f"{name}: {note}.")
         return value
 
     def __contains__(self, name: object) -> bool:
@@ -168,15 +174,20 @@ class GPUWorkspace(WorkspaceSettings):
         for entry in self._store.objects.live() if kept else ():
             if entry.name in names:
                 self._runtime.recorder.record(entry, _KEEP_WAIT_SECONDS)
+        self._runtime.training.follow()
         self._runtime.settle()
 
     @public
-    def restore(self, *names: str, source: str | os.PathLike[str] | None = None, trust: bool = False) -> dict[str, Any]:
+    def restore(
+        self, *names: str, source: str | os.PathLike[str] | None = None, trust: bool = False, torn: bool = False
+    ) -> dict[str, Any]:
         """Reattach entries that are waiting from before a restart (by default all), and return them by name.
 
         In a notebook this binds their variables; without names it overwrites none. In a script the
         workspace holds each one until `ws[name]` or its declaration takes it.
         Naming an entry whose declaration has failed for the work in it accepts that work, so the declaration passes.
+        In a notebook, one that a crash may have left half written is restored only by name. With `torn`, the named
+        ones come as the crash left them, and not as an automatic checkpoint has them.
 
         With `source` they come from the dump in that folder. Its objects are pickles, which are loaded only if
         the dump is signed with this user's key, or with `trust`.
@@ -185,9 +196,7 @@ class GPUWorkspace(WorkspaceSettings):
             return self._restore_dump(path_text(source), names, bool(trust))
         store, namespace = self._store, self._runtime.surroundings.frontend.namespace
         store.refresh()
-        entries = store.require(names)
-        if not names:
-            entries = [entry for entry in store.current() if entry.is_waiting and entry.name not in (namespace or ())]
+        entries = self._to_restore(names, bool(torn))
         store.values.load(entries)
         with store.transaction():
             for entry in entries:  # One that is out of reach refuses them all.
@@ -205,18 +214,30 @@ class GPUWorkspace(WorkspaceSettings):
             for entry in (entry for entry in entries if entry.is_current):
                 binds = namespace is not None and entry.name.isidentifier()
                 restored[entry.name] = store.take(entry, namespace if binds else None, hold=not binds)
-                store.accept_torn(entry)
+                store.accept(entry)
                 if names and entry.origin.question == "asked":
                     store.set_origin(entry, entry.origin._replace(question="accepted"))
             self._runtime.recorder.note_taken(entries, namespace)
             if names:  # An answer must outlast a crash in this very cell.
                 store.keeper.sync()
+        self._runtime.training.follow()
         return restored
+
+    def _to_restore(self, names: tuple[str, ...], as_crashed: bool) -> list[Entry]:
+        store, recovery = self._store, self._runtime.recovery
+        namespace = self._runtime.surroundings.frontend.namespace
+        if as_crashed:
+            recovery.take_as_crashed(names)
+        wanted = [e.name for e in store.require(names)]
+        wanted = wanted or [e.name for e in store.current() if e.is_waiting and e.name not in (namespace or ())]
+        recovery.settle(wanted)
+        entries = store.require(wanted)
+        return entries if names or namespace is None else [entry for entry in entries if not entry.torn]
 
     def _restore_dump(self, directory: str, names: tuple[str, ...], trust: bool) -> dict[str, Any]:
         restored = self._runtime.restore_dump(directory, names, trust)
         for entry in (entry for entry, _ in restored.entries if entry.torn):
-            self._runtime.surroundings.say(f"{entry.name}: {torn.notice(self._store, entry)}.")
+            self._runtime.surroundings.say(f"{entry.name}: {torn_notice(self._store, entry)}.")
         return {entry.name: value for entry, value in restored.entries}
 
     @public
@@ -238,6 +259,7 @@ class GPUWorkspace(WorkspaceSettings):
         Returns them by name. It works in place wherever it can, and binds their variables in a notebook.
         """
         _, returned = self._runtime.checkpoints.roll_back(names, label)
+        self._runtime.training.follow()
         self._runtime.catch_up()
         return {entry.name: value for entry, value in returned}
 

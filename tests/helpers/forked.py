@@ -79,10 +79,17 @@ class ForkedShell(CellRunner):
         self.stop()
         self._begin()
 
-    def stop(self):
+    def kill(self):
+        """Returns what it had told and nobody had heard."""
+        unheard = []
         if not self._connection.closed:
             kill(self.pid)
-            self._connection.close()
+            with self._connection, contextlib.suppress(EOFError, OSError):
+                while self._connection.poll():
+                    unheard.append(self._connection.recv())
+        return unheard
+
+    close = stop = kill
 
 
 def _serve(connection, shell):

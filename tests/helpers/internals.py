@@ -58,6 +58,49 @@ def record_patiently(is_patient=True):
     _runtime().recorder.grace = 20.0 if is_patient else IDLE_GRACE_SECONDS
 
 
+def automatic_checkpoints():
+    """For each one of a training cell, the names of its entries."""
+    every = _runtime().checkpoints.all()
+    return [[saved.name for saved in each.entries] for each in every if each.label.startswith("~auto")]
+
+
+def stop_automatic_checkpoints():
+    """For the rest of the running cell."""
+    automatic = _runtime().training._cell.automatic
+    automatic._has_given_up, automatic._entries = True, []
+
+
+def announce_automatic_checkpoints(tell):
+    """Have `tell` called with "copying" as each begins, and with "copied" once the keeper has it."""
+    from gpuws._saved.saver import Saver
+
+    originals = vars(announce_automatic_checkpoints).setdefault("originals", (Saver.begin, Saver.save))
+
+    def begin(*arguments):
+        if is_begun := originals[0](*arguments):
+            tell("copying")
+        return is_begun
+
+    def save(saver, label, *arguments, **options):
+        if not label.startswith("~"):
+            return originals[1](saver, label, *arguments, **options)
+        tell("copying")
+        if checkpoint := originals[1](saver, label, *arguments, **options):
+            tell("copied")
+        return checkpoint
+
+    Saver.begin, Saver.save = begin, save
+
+
+def count_as_large(nbytes):
+    """From this size on, a checkpoint is begun ahead, and an entry that the cell only reads is left out of it."""
+    mock.patch("gpuws._runs.automatic._LARGE_BYTES", nbytes).start()
+
+
+def pretend_available_ram(nbytes):
+    mock.patch("gpuws._memory.system.available_ram", return_value=nbytes).start()
+
+
 def retired_names():
     """Those of the entries that have left the workspace, but are not yet forgotten."""
     return [each.name for each in _runtime().store.entries() if not each.is_current]

@@ -96,7 +96,7 @@ def unkeep(context: Context, arguments: Arguments) -> None:
 
 
 def restore(context: Context, arguments: Arguments) -> None:
-    restore_lines.restore(context.ws, context.runtime, context.namespace, arguments.names)
+    restore_lines.restore(context.ws, context.runtime, context.namespace, arguments.names, arguments.torn)
 
 
 def refresh(context: Context, arguments: Arguments) -> None:

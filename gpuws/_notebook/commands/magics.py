@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from IPython.core.magic import no_var_expand
 
-from ..._errors import Error, hide_own_frames, suggestion
+from ..._errors import Error, hide_own_frames, show_message_alone, suggestion
 from . import grammar, table, words
 from .context import Context
 from .continuation import without_comment
@@ -28,10 +28,11 @@ def make_magic(context: Context) -> Callable[[str, str | None], None]:
             _run(context, line, cell)
         except BaseException as error:
             hide_own_frames(error)
-            if isinstance(error, Error):  # The message is all that there is to see.
-                text = f"gpuws.{'OutOfMemory' if isinstance(error, MemoryError) else 'Error'}: {error}"
-                vars(error)["_render_traceback_"] = functools.partial(list, [text])
+            if isinstance(error, Error):
+                show_message_alone(error)
             raise
+        finally:
+            context.runtime.training.follow()
 
     gpu.__doc__ = table.help_text()
     return no_var_expand(gpu)

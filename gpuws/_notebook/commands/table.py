@@ -101,7 +101,7 @@ COMMANDS: tuple[Command[Context], ...] = (
     Command("%gpu unkeep", (_names(required=True),), entries.unkeep, "let it go with its variable again"),
     Command(
         "%gpu restore",
-        (_names(values.RESTORABLE_ENTRY, required=False),),
+        (Argument("--torn"), _names(values.RESTORABLE_ENTRY, required=False)),
         entries.restore,
         "bind what is waiting from before a restart; with a name, accept its work as it is",
     ),
