@@ -35,6 +35,7 @@ __all__ = [
     "pin",
     "pinned",
     "resolve",
+    "resume",
     "save",
     "to_device",
     "to_device_async",
@@ -93,6 +94,15 @@ def panel() -> _Any:
     from ._notebook.panel import panel as the_panel
 
     return the_panel()
+
+
+@_errors.public
+def resume(trainer: _Any) -> str | None:
+    """In a resume cell, have a Trainer of transformers or Lightning save to memory as it trains.
+
+    Returns None, or after a crash the path of a checkpoint: pass it as `resume_from_checkpoint` or `ckpt_path`.
+    """
+    return _the_runtime().runs.follow_trainer(trainer)
 
 
 @_errors.public

@@ -25,6 +25,8 @@ def _in(module: str, names: str) -> tuple[str, ...]:
     return tuple(f"{module}:{name}" for name in names.split())
 
 
+_LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+
 RELIANCES = {
     # Patches.
     "audit hook": Reliance(
@@ -216,6 +218,20 @@ RELIANCES = {
         _in("torch.cuda", "_lazy_call _lazy_seed_tracker.get_calls"),
         "Until CUDA starts, PyTorch keeps its seed in a queue, and asking for it would start CUDA.",
         "a declaration is evaluated every time, unless it holds work",
+    ),
+    "DataLoader's iterator": Reliance(
+        "torch.utils.data",
+        (
+            *_in("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index(_sampler_iter)"),
+            *(
+                f"{_LOADER}.__init__({name})"
+                for name in ("_dataset", "_collate_fn", "_num_workers", "_persistent_workers")
+            ),
+            "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.__init__(_prefetch_factor)",
+        ),
+        "A run passes over the batches that it has had without loading them, and must know if workers draw numbers.",
+        "those batches are loaded again, and persistent workers are not refused",
+        patch="the iterator's sampler, within a resume cell; the loader's `collate_fn`, while its workers start",
     ),
     "pandas' shared memory": Reliance(
         "pandas",

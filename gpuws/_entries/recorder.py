@@ -88,7 +88,7 @@ class Recorder:
             names = None if names is None or self._names is None else names | self._names
         self._names, self._reach = names, None
         if (names is None or names) and (self._store.object_entries() or self._store.has_kept()):
-            entries = self._entries_in(self._reach_of_cell(namespace))
+            entries = self.entries_in(self._reach_of_cell(namespace))
             self._note_whole([e for e in entries if e.whole_digest is None and not e.in_use], self.grace)
             self._mark(entries)
 
@@ -131,7 +131,7 @@ class Recorder:
             self._reach = reach_of(self._names or set(), namespace, self._surroundings.machinery())
         return self._reach
 
-    def _entries_in(self, reach: Reach) -> list[Entry]:
+    def entries_in(self, reach: Reach) -> list[Entry]:
         if reach.is_unbounded:
             return self._store.current()
         spans = map(self._store.blocks.span_finder(), reach.addresses) if reach.addresses else ()
@@ -235,7 +235,7 @@ class Recorder:
         if not (frames := _users_frames_in_other_threads(self._surroundings.frontend)):
             return False
         namespace = self._surroundings.frontend.namespace or {}
-        return entry in self._entries_in(reach_of_frames(frames, namespace, self._surroundings.machinery()))
+        return entry in self.entries_in(reach_of_frames(frames, namespace, self._surroundings.machinery()))
 
     @gc_disabled()
     def _record(self, entry: Entry, wait: float) -> str | None:

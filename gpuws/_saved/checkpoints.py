@@ -49,7 +49,7 @@ def checked_label(label: object) -> str:
     return label
 
 
-def choose_saved(entries: list[Entry], names: Sequence[object], where: str) -> list[Entry]:
+def choose_saved(entries: list[Entry], names: Sequence[object], where: str, alone: bool = False) -> list[Entry]:
     """The named ones, or else all, with those that share with them, and their gradients."""
     values = [entry for entry in entries if not entry.name.startswith(GRADIENTS)]
     known = [entry.name for entry in values]
@@ -57,7 +57,8 @@ def choose_saved(entries: list[Entry], names: Sequence[object], where: str) -> l
         if not isinstance(name, str) or name not in known:
             hint = suggestion(str(name), known)
             raise UnknownName(f"{where} has no {name!s:.100}.{hint} It has {format_list(known, 10) or 'nothing'}.")
-    chosen = with_sharers_among((entry for entry in values if not names or entry.name in names), values)
+    named = [entry for entry in values if not names or entry.name in names]
+    chosen = with_sharers_among(named, [] if alone else values)
     gradients = {GRADIENTS + entry.name for entry in chosen}
     return chosen + [entry for entry in entries if entry.name in gradients]
 
@@ -179,6 +180,20 @@ class Checkpoints:
             saver.copy(label, captured, survey)
             return Taken(self._entries(label)[0])
 
+    def can_wait(self) -> bool:
+        """False within a graph capture, and after a fatal CUDA error."""
+        return self._capturer.can_wait()
+
+    def load(self, label: str) -> None:
+        """Bring a checkpoint back from disk, so that its entries can be looked into."""
+        self._mapped(label)
+
+    def set_aside_all(self, name: str, entries: list[Entry], variables: Mapping[str, object]) -> str:
+        """Like `set_aside`, for several values at one moment."""
+        with contextlib.closing(self.saver("parked")) as saver:
+            saver.save(label := name + SET_ASIDE, entries, variables)
+            return label
+
     def set_aside(self, entry: Entry) -> str:
         """Save an entry off the card, in place of the last one of its name, and return the label."""
         with self._turn, contextlib.closing(self.saver("parked")) as saver:
@@ -216,15 +231,19 @@ class Checkpoints:
         namespace: Namespace | None = None,
         keep_waiting: bool = False,
         random_state: bool = True,
+        alone: bool = False,
     ) -> list[Returned]:
         """Put back all that a checkpoint has, or else the named values and whatever shares with them.
 
-        With `keep_waiting`, a waiting entry only takes the contents, and ordinary variables are passed over.
+        With `keep_waiting`, a waiting entry only takes the contents, and ordinary variables are passed over. With
+        `alone`, only the named values are put back, and into their entries' present arrays.
         """
         with self._turn:
             checkpoint, _holder = self._mapped(label)
             is_none = names is not None and not names
-            chosen = [] if is_none else choose_saved(checkpoint.entries, names or (), f"The checkpoint {label}")
+            chosen = [] if is_none else choose_saved(checkpoint.entries, names or (), f"The checkpoint {label}", alone)
+            if alone:
+                self._put_back.pair_arrays(chosen)
             returned = self._put_back.put_back(
                 chosen, variables=checkpoint.variables, namespace=namespace, keep_waiting=keep_waiting
             )

@@ -149,6 +149,11 @@ class PutBack:
         self._recorder.note_taken([entry for entry in taken if not entry.is_waiting], namespace)
         return [each for each in returned if not each.entry.name.startswith(GRADIENTS)]
 
+    def pair_arrays(self, saved: list[Entry]) -> None:
+        """Have the present entries of these names take the saved arrays in place, although they were declared since."""
+        pairs = ((self._store.entry(each.name), each) for each in saved)
+        self._stands_for |= {each.name: (entry.id, each.id) for entry, each in pairs if entry}
+
     def _tell_others(self, entries: list[Entry], targets: _Targets) -> None:
         """Entries that were not put back may share with those that were."""
         store = self._store

@@ -139,6 +139,16 @@ def register_containers(by_id: dict[int, Any]) -> Containers:
     return Containers("", by_id)
 
 
+def rename_containers(by_id: dict[int, Any]) -> Containers:
+    """Like `register_containers`, for live containers, which lose the ids that they had."""
+    renamed = register_containers(by_id)
+    for table in _tables():
+        if any(renamed.ids[address] != table.ids[address] for address in renamed.ids.keys() & table.ids.keys()):
+            table.ids = {address: renamed.ids.get(address, key) for address, key in table.ids.items()}
+            table.by_id = {table.ids[identity(value)]: value for value in table.by_id.values()}
+    return renamed
+
+
 def find_containers(ids: Iterable[int]) -> dict[int, Any]:
     """The live containers that have any of these ids."""
     wanted, found = set(ids), dict[int, Any]()

@@ -1,6 +1,7 @@
 """The parts of a process's workspace, wired together, and the order in which they stop."""
 
 import atexit
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ from .reports.overview import Overview
 from .reports.why import Why
 
 if TYPE_CHECKING:
+    from .._runs.runs import Runs
     from .._saved.attacher import Attacher
 
 _EXIT_SECONDS = 2.0
@@ -156,6 +158,16 @@ class Runtime:
         generators.follow_cupy()
         if reason := self.backend.fallback_reason:
             self.surroundings.say_once(f"using host memory and NumPy, as {reason}.")
+
+    @functools.cached_property
+    def runs(self) -> "Runs":
+        from .._runs.runs import Runs  # Most processes have none, and loading should stay quick.
+
+        return Runs(self.settings, self.store, self.backend, self.surroundings, self.recorder, self.checkpoints)
+
+    def hand_back(self, names: Sequence[str]) -> dict[str, str]:
+        """Take the changes of runs out of entries that are about to be declared. Returns notes for their status."""
+        return self.runs.hand_back(names) if any(copy.is_automatic for copy in self.checkpoints.all()) else {}
 
     def attacher(self) -> "Attacher":
         if self._attacher is None:

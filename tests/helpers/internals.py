@@ -271,3 +271,11 @@ def write_empty_dump(directory, share_left_free):
     from gpuws._saved.dump_writer import DumpWriter
 
     DumpWriter(str(directory), "host", print).write([], (), share_left_free=share_left_free)
+
+
+def make_save_due():
+    """Have the running resume cell save at its next chance, and note its headers however often they come round."""
+    if running := _runtime().runs._running:
+        execution = running[1]
+        execution._saves._pace.due = 0.0
+        execution.dues[:] = execution._next_noting[:] = [0.0] * len(execution.dues)

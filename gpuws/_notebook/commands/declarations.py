@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace as Arguments
+from collections.abc import Container
 from contextlib import ExitStack
 from typing import Any
 
@@ -31,7 +32,9 @@ def _declare_from(context: Context, source: recipe.Recipe, arguments: Arguments)
     _bind_what_it_steps_from(context, source)
     defaults = {"xp": context.runtime.backend().xp, "gpuws": context.package}
     declaration = source.declaration(context.namespace, defaults)
-    outcomes = _declare(context, declaration, arguments, arguments.object, arguments.cluster)
+    # One that builds on its own name, as when it wraps a model, takes that as the runs above it have left it.
+    own_inputs = source.reads.globals.intersection(source.names)
+    outcomes = _declare(context, declaration, arguments, arguments.object, arguments.cluster, own_inputs)
     status_lines.show(context.runtime.overview, outcomes, arguments.quiet)
 
 
@@ -74,7 +77,12 @@ def _bind_what_it_steps_from(context: Context, source: recipe.Recipe) -> None:
 
 
 def _declare(
-    context: Context, declaration: Declaration, arguments: Arguments, as_object: bool, on_cluster: bool = False
+    context: Context,
+    declaration: Declaration,
+    arguments: Arguments,
+    as_object: bool,
+    on_cluster: bool = False,
+    own_inputs: Container[str] = (),
 ) -> list[Outcome]:
     namespace = context.namespace
     declaration = declaration._replace(
@@ -88,7 +96,13 @@ def _declare(
         as_object=as_object,
         on_cluster=on_cluster,
     )
-    return context.runtime.declarer.declare(declaration)
+    notes = context.runtime.hand_back([name for name in declaration.names if name not in own_inputs])
+    return [
+        outcome._replace(status=with_notes(outcome.status, [notes[outcome.entry.name]]))
+        if outcome.entry.name in notes and not outcome.status.startswith("rebuilt")
+        else outcome
+        for outcome in context.runtime.declarer.declare(declaration)
+    ]
 
 
 def attach(context: Context, arguments: Arguments) -> None:

@@ -67,7 +67,7 @@ class Command(NamedTuple, Generic[C]):
 
     name: str  # In full, such as "%gpu free".
     arguments: tuple[Argument[C], ...]
-    run: Callable[[C, argparse.Namespace], None]
+    run: Callable[[C, argparse.Namespace], object]  # What it returns is the value of the cell.
     help: str
     rest: str = ""  # How the usage line shows an ending that the handler reads for itself.
 

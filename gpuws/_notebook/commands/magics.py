@@ -22,10 +22,10 @@ _LATE_FLAG = re.compile(
 )
 
 
-def make_magic(context: Context) -> Callable[[str, str | None], None]:
-    def gpu(line: str, cell: str | None = None) -> None:
+def make_magic(context: Context) -> Callable[[str, str | None], object]:
+    def gpu(line: str, cell: str | None = None) -> object:
         try:
-            _run(context, line, cell)
+            return _run(context, line, cell)
         except BaseException as error:
             hide_own_frames(error)
             if isinstance(error, Error):
@@ -45,15 +45,15 @@ class _Line(NamedTuple):
     quiet: bool  # It ends in a semicolon.
 
 
-def _run(context: Context, text: str, body: str | None) -> None:
+def _run(context: Context, text: str, body: str | None) -> object:
     """Besides its own arguments, a handler is given `quiet`, `rest` and the cell's `body`."""
     line = _read_line("%gpu" if body is None else "%%gpu", text)
     if grammar.asks_for_help(line.words):
         print(table.help_text() if line.forms[0] is table.DECLARATION else grammar.help_for(line.forms))
-        return
+        return None
     command, arguments = grammar.parse(line.forms, line.words, context)
     arguments.quiet, arguments.rest, arguments.body = line.quiet, line.rest, body
-    command.run(context, arguments)
+    return command.run(context, arguments)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace as Arguments
 
-from . import copies, declarations, entries, grammar, values
+from . import copies, declarations, entries, grammar, runs, values
 from .context import Context
 from .grammar import Argument, Command, Value
 
@@ -53,6 +53,12 @@ COMMANDS: tuple[Command[Context], ...] = (
         "declare by a cell that assigns these names; its other variables are dropped",
     ),
     Command(
+        "%%gpu resume",
+        (Argument("--fresh"), Argument("name", values.RUN, required=True)),
+        runs.resume,
+        "run the cell once: it goes on after a crash, and is not run again unless something changed",
+    ),
+    Command(
         "%gpu load",
         (
             *_DECLARATION_FLAGS,
@@ -83,7 +89,12 @@ COMMANDS: tuple[Command[Context], ...] = (
         entries.why,
         "what holds it, and the line that lets it go; or what fills the device",
     ),
-    Command("%gpu free", (_names(required=True),), entries.free, "discard the entry, and delete its variable"),
+    Command(
+        "%gpu free",
+        (_names(values.ENTRY_OR_RUN, required=True),),
+        runs.free,
+        "discard the entry and delete its variable; or undo a run, and discard it",
+    ),
     Command("%gpu free", (_ALL,), entries.free_all, "discard every entry and checkpoint"),
     Command(
         "%gpu free",
@@ -102,7 +113,7 @@ COMMANDS: tuple[Command[Context], ...] = (
     Command(
         "%gpu restore",
         (Argument("--torn"), _names(values.RESTORABLE_ENTRY, required=False)),
-        entries.restore,
+        runs.restore,
         "bind what is waiting from before a restart; with a name, accept its work as it is",
     ),
     Command(

@@ -47,13 +47,17 @@ def _entries(context: Context) -> list[str]:
     return [as_word(entry.name) for entry in context.runtime.store.current()]
 
 
+def _runs(context: Context) -> list[str]:
+    return context.runtime.runs.names()
+
+
 def _out_of_date(context: Context) -> list[str]:
     return [as_word(entry.name) for entry in context.runtime.store.current() if entry.out_of_date]
 
 
 def _restorable(context: Context) -> list[str]:
     entries = context.runtime.store.current()
-    return [as_word(entry.name) for entry in entries if entry.is_waiting or entry.kept or entry.torn]
+    return [*(as_word(e.name) for e in entries if e.is_waiting or e.kept or e.torn), *_runs(context)]
 
 
 def _keepable(context: Context) -> list[str]:
@@ -80,6 +84,8 @@ def _labels(context: Context) -> list[str]:
 
 
 ENTRY = Value("NAME", "a name", _names, _entries)
+ENTRY_OR_RUN = ENTRY._replace(offer=lambda context: [*_entries(context), *_runs(context)])
+RUN = Value("NAME", "a name for the run", _variables_to_bind, _runs)
 OUT_OF_DATE_ENTRY = ENTRY._replace(offer=_out_of_date)
 RESTORABLE_ENTRY = ENTRY._replace(offer=_restorable)
 ENTRY_OR_VARIABLE = ENTRY._replace(offer=_keepable)

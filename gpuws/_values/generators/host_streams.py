@@ -16,6 +16,8 @@ _SMALLEST_SYSTEM_ENTROPY = 2**96  # NumPy takes 128 bits from the system when it
 
 
 class PythonStream(Stream):
+    has_marks = True
+
     def __init__(self, generator: random.Random) -> None:
         self.core = self._generator = generator
 
@@ -34,12 +36,21 @@ class PythonStream(Stream):
         words, spare_normal = _PYTHON_WORDS.unpack_from(state), json.loads(state[_PYTHON_WORDS.size :])
         random.Random.setstate(self._generator, (random.Random.VERSION, words, spare_normal))
 
+    def mark(self) -> tuple[bytes, float | None]:
+        _, words, spare_normal = random.Random.getstate(self._generator)
+        return _PYTHON_WORDS.pack(*words), spare_normal
+
+    def go_to(self, mark: tuple[bytes, float | None]) -> None:
+        random.Random.setstate(self._generator, (random.Random.VERSION, _PYTHON_WORDS.unpack(mark[0]), mark[1]))
+
     def reseed(self, seed: int) -> None:
         random.Random.seed(self._generator, str(seed))  # Text is hashed into a key too long to be recognised.
 
 
 class NumpyStream(Stream):
     """A bit generator, with the spare normal deviate of the RandomState that uses it, if one does."""
+
+    has_marks = True
 
     def __init__(self, generator: Any) -> None:
         self._legacy: Any = generator if isinstance(generator, np.random.RandomState) else None
@@ -74,6 +85,12 @@ class NumpyStream(Stream):
         self._set(json.loads(unpacked(ending))[0])
         self.spawn_past(ending)
 
+    def mark(self) -> Any:
+        return _with_bytes(self._fields())
+
+    def go_to(self, mark: dict[str, Any]) -> None:
+        self._set(_with_arrays(mark))
+
     def spawn_past(self, ending: str) -> None:
         if self._bits.seed_seq is not None and (children := json.loads(unpacked(ending))[1]) > self._children():
             self._bits.seed_seq.spawn(children - self._children())
@@ -84,6 +101,19 @@ class NumpyStream(Stream):
             self._legacy.seed(np.frombuffer(xxhash.xxh3_128_digest(str(seed).encode()), "<u4"))
         else:
             self._set(type(self._bits)(seed).state)
+
+
+def _with_bytes(field: Any) -> Any:
+    """Unlike arrays, these can be compared with ==."""
+    if isinstance(field, dict):
+        return {name: _with_bytes(each) for name, each in field.items()}
+    return (field.tobytes(), field.dtype.str) if isinstance(field, np.ndarray) else field
+
+
+def _with_arrays(field: Any) -> Any:
+    if isinstance(field, dict):
+        return {name: _with_arrays(each) for name, each in field.items()}
+    return np.frombuffer(*field) if isinstance(field, tuple) else field
 
 
 def _digest_of_array(array: Any) -> str:

@@ -16,6 +16,7 @@ class Stream(abc.ABC):
     """A passing view of one generator."""
 
     core: object  # The object that holds the state. Two generators may share it.
+    has_marks = False  # A `mark` takes only microseconds.
 
     @abc.abstractmethod
     def state(self) -> bytes:
@@ -35,6 +36,13 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def move_to(self, ending: Any) -> None: ...
+
+    def mark(self) -> Any:
+        """Like `position`, but it need not be JSON or small. Equal positions have equal marks."""
+        return self.position()
+
+    def go_to(self, mark: Any) -> None:
+        self.move_to(mark)
 
     @abc.abstractmethod
     def reseed(self, seed: int) -> None:

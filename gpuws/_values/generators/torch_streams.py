@@ -10,6 +10,8 @@ _UNSEEDED = (-1, 0)
 
 
 class TorchStream(Stream):
+    has_marks = True
+
     def __init__(self, torch: Any, generator: Any) -> None:
         self._torch = torch
         self.core = self._generator = generator
@@ -24,7 +26,13 @@ class TorchStream(Stream):
         return packed(self.state())
 
     def move_to(self, ending: str) -> None:
-        self._generator.set_state(self._torch.frombuffer(bytearray(unpacked(ending)), dtype=self._torch.uint8))
+        self.go_to(unpacked(ending))
+
+    def mark(self) -> bytes:
+        return self.state()
+
+    def go_to(self, mark: bytes) -> None:
+        self._generator.set_state(self._torch.frombuffer(bytearray(mark), dtype=self._torch.uint8))
 
     def reseed(self, seed: int) -> None:
         self._generator.manual_seed(seed)
@@ -39,6 +47,8 @@ def _bytes_of(generator: Any) -> bytes:
 
 class CudaStream(Stream):
     """Its whole state is a seed and an offset."""
+
+    has_marks = True
 
     def __init__(self, generator: Any) -> None:
         self.core = self._generator = generator
@@ -84,6 +94,8 @@ class _QueuedPositions:
 
 class UnstartedCudaStream(CudaStream):
     """Until CUDA starts, PyTorch keeps the last seed in a queue. This reads and writes that queue."""
+
+    has_marks = False
 
     def __init__(self, torch: Any, device: int) -> None:
         self._cuda, self._device = torch.cuda, device

@@ -1,0 +1,129 @@
+"""Which variables hold a run's changes, and taking those changes out of them again."""
+
+from typing import NamedTuple
+
+from .._declarations.cell_inputs import CellInputs
+from .._entries.entry import Entry
+from .._entries.signature import Signature
+from .._entries.store import Store
+from .._saved.checkpoints import Checkpoints
+from .._saved.saved import with_sharers_among
+from .._units import as_word, format_list
+from .._values.generators import global_state
+from .._values.object_ids import is_built_in
+from .attempts import Attempt, Left
+from .variables import Variables, take_place_of
+
+
+class Holders(NamedTuple):
+    as_left: list[str]
+    altered: list[str]  # They are the objects that the run changed, and something else has changed them since.
+
+
+class Changes:
+    def __init__(self, store: Store, checkpoints: Checkpoints, variables: Variables) -> None:
+        self._store = store
+        self._checkpoints = checkpoints
+        self._variables = variables
+
+    def note_applied(self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float) -> None:
+        """The variables are as the run leaves them."""
+        found = attempt.start.fingerprints
+        now = self._variables.fingerprints(found)
+        rebound = self._variables.originals.settle(attempt.name, self._variables.values(found))
+        applied = [name for name in found if now.get(name) != found[name] or name in rebound]
+        entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
+        digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
+        left = Left(now, digests, rebound, left_signature, global_state.capture())
+        attempt.update(left=left, applied=applied, order=order)
+
+    def holders(self, attempt: Attempt) -> Holders:
+        start, saved, holders = attempt.start, attempt.saved("start"), Holders([], [])
+        now = self._variables.fingerprints(start.applied)
+        for name in start.applied:
+            is_same = self._variables.is_same_object(saved[name])
+            if now.get(name) == start.fingerprints[name]:
+                continue
+            if start.left is None:
+                holders.as_left.extend([name] if is_same else [])
+            elif now.get(name) == start.left.fingerprints.get(name):  # Both are None for one that the run deleted.
+                holders.as_left.append(name)
+            elif is_same:
+                holders.altered.append(name)
+        return holders
+
+    def undo(self, attempt: Attempt, holders: Holders) -> list[str]:
+        """Put them back as the run found them. Returns what there is to say."""
+        start, saved, names = attempt.start, attempt.saved("start"), [*holders.as_left, *holders.altered]
+        said = [self._set_aside(holders.altered)] if holders.altered else []
+        rebound = set(start.left.rebound if start.left else ())
+        lists = self._variables.values(name for name in holders.as_left if name not in rebound)
+        held = [
+            take_place_of(saved[name], value, is_equal=False) for name, value in lists.items() if is_built_in(value)
+        ]
+        self._variables.namespace.update(self._variables.originals.of(attempt.name, rebound.intersection(names)))
+        self._variables.put_back(attempt.label("start"), names)
+        del held
+        if start.left is not None:  # Generators that have been seeded or used since then stay where they are.
+            now, found = global_state.capture(), attempt.copies("start")[0].random_state
+            global_state.restore(
+                {key: at for key, at in found.items() if now.get(key) == start.left.random_state.get(key)}
+            )
+        if still := [name for name in start.applied if not self._waits(attempt, name)]:
+            attempt.update(applied=[name for name in start.applied if name not in still])
+        return said
+
+    def _waits(self, attempt: Attempt, name: str) -> bool:
+        entry = self._entry_from(attempt, name)
+        return entry is not None and entry.is_waiting
+
+    def _set_aside(self, names: list[str]) -> str:
+        values = {name: value for name, value in self._variables.values(names).items() if "." not in name}
+        entries = [entry for name in names if name not in values and (entry := self._store.entry(name))]
+        chosen = self._variables.choose(values)
+        label = self._checkpoints.set_aside_all(names[0], [*entries, *chosen.entries], chosen.values)
+        return (
+            f"what has been done to {format_list(names)} since the run is set aside: "
+            f"%gpu rollback --label {as_word(label)}"
+        )
+
+    def _entry_from(self, attempt: Attempt, name: str) -> Entry | None:
+        """The entry of this name, if the run began with it."""
+        entry, saved = self._store.entry(name), attempt.saved("start").get(name)
+        is_same = entry and saved and entry.origin.evaluation == saved.origin.evaluation
+        return entry if is_same and entry and not entry.has_lost_name() else None
+
+    def hand_back(self, attempts: list[Attempt], name: str) -> tuple[dict[str, str], list[str]]:
+        """Make an entry, and those that share with it, as they were before the first of the runs that changed it.
+
+        `attempts` are in the order in which they ran. Returns that run's name by entry, and what there is to say.
+        """
+        attempts = [each for each in attempts if name in each.start.applied and self._entry_from(each, name)]
+        if not attempts:
+            return {}, []
+        first, saved = attempts[0], attempts[0].saved("start")
+        self._checkpoints.load(first.label("start"))
+        saved = first.saved("start")
+        group = [each.name for each in with_sharers_among([saved[name]], saved.values())]
+        entries = [entry for each in group if each in first.start.applied and (entry := self._entry_from(first, each))]
+        now, found = self._checkpoints.survey(entries).digests, self._checkpoints.digests_in(first.label("start"))
+        different = [entry.name for entry in entries if now[entry.name] != found.get(entry.name)]
+        left = attempts[-1].start.left
+        altered = [each for each in different if left and left.digests.get(each, now[each]) != now[each]]
+        said = [self._set_aside(altered)] if altered else []
+        names = [entry.name for entry in entries]
+        holding = {attempt: self._ordinary_holders(attempt, name) for attempt in attempts}
+        self._checkpoints.put_back(first.label("start"), names, keep_waiting=True, random_state=False, alone=True)
+        for attempt, others in holding.items():
+            start = attempt.start
+            if start.left is not None:  # An optimizer that is no entry has just seen its parameters change.
+                start.left.fingerprints |= self._variables.fingerprints(others)
+            attempt.update(applied=[each for each in start.applied if each not in names], left=start.left)
+        return dict.fromkeys(different, first.name), said
+
+    def _ordinary_holders(self, attempt: Attempt, name: str) -> list[str]:
+        """The ordinary variables that share with an entry, and are as the run left them."""
+        start, saved = attempt.start, attempt.saved("start")
+        sharers = [each.name for each in with_sharers_among([saved[name]], saved.values())]
+        now = self._variables.fingerprints(n for n in sharers if n in start.applied and not self._store.entry(n))
+        return [each for each in now if start.left and now[each] == start.left.fingerprints.get(each)]

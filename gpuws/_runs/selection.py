@@ -1,0 +1,163 @@
+"""Choosing what each save of a run takes, and refusing a run that a save would not bring back whole."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._declarations.cell_inputs import CellInputs
+from .._errors import Error
+from .._process import identity
+from .._values.skeleton import Unstorable, take_apart
+from . import obstacles, trainers
+from .cell import HANDLE, Cell, overwriting_refusal
+from .iterators import can_store, is_bar
+from .originals import is_original
+from .variables import Variables
+
+
+class Place(NamedTuple):
+    """Where in the cell a save is taken. The default is its end."""
+
+    loop: int | None = None
+    bound_again: frozenset[str] = frozenset()  # By the headers that are evaluated again on the way there.
+    read_again: frozenset[str] = frozenset()  # By the same.
+
+
+class Selected(NamedTuple):
+    values: dict[str, Any]
+    remade: list[int]  # The statements that make the cell's own tools.
+    marks: dict[str, int]
+
+
+def variable_in(path: str) -> str:
+    return re.split(r"\W", path)[0]
+
+
+class Selection:
+    """Made when an execution of the cell begins."""
+
+    def __init__(self, run: str, cell: Cell, variables: Variables, inputs: CellInputs) -> None:
+        self.definitions: dict[str, object] = {}  # What the cell's imports and definitions have bound.
+        self.earlier: set[str] = set()  # What an execution that this one goes on with had changed.
+        self._run, self._cell, self._variables = run, cell, variables
+        self._identities = {name: identity(value) for name, value in self._candidates().items()}
+        # If the cell binds one of these to the very object that it holds, only the rewritten code can tell.
+        self.leftovers = (cell.binds - cell.reads) & self._identities.keys()
+        self.bound: dict[str, bool] = {}
+        self._unsaved: dict[str, Unstorable] = {}  # The cell may read these, but not change them.
+        self._files: dict[str, Any] = {}  # Those within them, by path.
+        read = variables.values(inputs.variables() - cell.own)
+        self.found = list(self._savable(read | variables.values(variables.reached_entries(self._with_parts(read)))))
+        self._reached = {*read, *self.found}
+        self._watched = variables.inputs("\n".join(self._unsaved))
+        with self._watched.watching() as watch:
+            self._unsaved_as_found = watch.as_found
+
+    def _candidates(self) -> dict[str, Any]:
+        found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
+        return {name: value for name, value in found.items() if name != HANDLE}
+
+    def _with_parts(self, values: dict[str, Any]) -> dict[str, Any]:
+        parts = {f"{name}.{key}": part for name in values for key, part in trainers.parts_of(values[name]).items()}
+        return {name: value for name, value in values.items() if not trainers.is_trainer(value)} | parts
+
+    def _savable(self, values: dict[str, Any]) -> Iterator[str]:
+        for name, value in self._with_parts(values).items():
+            if inspect.ismodule(value) or obstacles.is_tool(value):
+                continue
+            try:
+                if not self._variables.entry_of(name):
+                    take_apart(value, name)
+                yield name
+            except Unstorable as error:
+                self._unsaved[name] = error.with_traceback(None)
+                is_read = name in self._cell.reads or name not in self._cell.binds
+                for path, part in obstacles.unsaved_parts(name, value).items() if is_read else ():
+                    if obstacles.is_file(part):
+                        self._files[path] = part
+                    elif self._cell.loops and (inspect.isgenerator(part) or isinstance(value, Iterator)):
+                        raise obstacles.iterator_refusal(name if isinstance(value, Iterator) else path) from None
+
+    def rebound(self) -> set[str]:
+        now = self._candidates()
+        return {name for name in now if name in self.bound or identity(now[name]) != self._identities.get(name)}
+
+    def no_inputs(self, is_first: bool, is_finished: bool) -> set[str]:
+        """The variables whose earlier values the cell has not used. `is_first` says that the run began with this."""
+        cell = self._cell
+        undefined = cell.binds - self._identities.keys() if is_first else set()
+        after_empty_loop = cell.may_read - self.rebound() - self.earlier if is_finished else set()
+        return undefined | (cell.binds - cell.reads - after_empty_loop)
+
+    def select(self, place: Place) -> Selected:
+        cell, rebound = self._cell, self.rebound()
+        needed = set() if place.loop is None else cell.needed_after(place.loop)
+        originals = self._variables.originals.still_held(self._run, rebound)
+        every = (
+            self._variables.values(
+                sorted(self._reached | rebound | self.earlier - set(filter(is_original, self.earlier)))
+            )
+            | originals
+        )
+        values, tools = dict[str, Any](), dict[str, Any]()
+        for name, value in every.items():
+            is_new = name in rebound
+            is_spent = name in cell.temporaries and (name in place.bound_again or name not in needed)
+            if obstacles.is_tool(value) or trainers.is_trainer(value):
+                tools |= {name: value} if is_new or name in self._reached else {}
+            elif (
+                self.definitions.get(name, every) is value
+                or (inspect.ismodule(value) and not is_new)
+                or (name in self._unsaved and not is_new)
+            ):
+                continue
+            elif not (obstacles.is_closed(value) or (is_spent and not can_store(value))):
+                values[name] = value
+        remade = [self._remaking(name, tools[name], place, needed) for name in tools.keys() & rebound]
+        values |= self._with_parts({name: tool for name, tool in tools.items() if trainers.is_trainer(tool)})
+        return Selected(values, sorted(n for n in remade if n is not None), self._settled(tools, place))
+
+    def _remaking(self, name: str, tool: Any, place: Place, needed: set[str]) -> int | None:
+        is_over = obstacles.is_closed(tool) or (place.loop is None and (is_bar(tool) or obstacles.is_file(tool)))
+        if name in place.bound_again or (is_over and name not in needed):
+            return None
+        if (number := self._cell.assignment_of(name)) is None and name in needed:
+            raise Error(
+                f"{name} is a {type(tool).__name__}, which is not saved but made again when the run is resumed. For "
+                f"that, the cell must bind it in one place only, as {name} = ..., or a cell above must."
+            )
+        if obstacles.is_file(tool) and obstacles.is_overwriting(tool):
+            raise overwriting_refusal(name)
+        return number
+
+    def _settled(self, tools: dict[str, Any], place: Place) -> dict[str, int]:
+        """Flush the files, and tell where they and the progress bars are."""
+        files = {name: tool for name, tool in tools.items() if obstacles.is_file(tool)} | self._files
+        marks = {name: mark for name, tool in tools.items() if (mark := obstacles.position_of(tool)) is not None}
+        for name, file in files.items():
+            if file.closed:
+                continue
+            if file.writable():
+                file.flush()
+            if place.loop is not None and obstacles.is_overwriting(file):
+                raise overwriting_refusal(name)
+            is_lost = name in tools and not file.writable() and name not in marks and name not in place.read_again
+            if place.loop is not None and is_lost:
+                raise obstacles.iterator_refusal(name)
+        return marks
+
+    def changed_but_unsaved(self) -> list[Unstorable]:
+        if not self._unsaved:
+            return []
+        changed = {change.variable for change in self._watched.changes(self._unsaved_as_found) if change.kind == "data"}
+        return [error for name, error in self._unsaved.items() if name in changed - self.rebound()]
+
+    def refusal(self, error: Unstorable) -> Error:
+        name = variable_in(error.path)
+        if isinstance(self._variables.get(name), Iterator):
+            return obstacles.iterator_refusal(name)
+        return Error(
+            f"{error} A run saves all that its cell makes or changes, between the iterations of its loops. If it is "
+            f"needed only for a moment, use it inside a function, or `del {name}` afterwards."
+        )
