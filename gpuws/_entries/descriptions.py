@@ -1,4 +1,4 @@
-"""An entry as the keeper, checkpoints and dumps store it. docs/keeper-protocol.md specifies the formats.
+"""An entry as the keeper, checkpoints and dumps store it. docs/internals/keeper-protocol.md specifies the formats.
 
 A description is a short outline, the details as JSON, and the skeletons. Unless the last two are small, they travel
 as an attachment, which is not sent again while only the outline changes.

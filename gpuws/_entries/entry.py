@@ -25,7 +25,7 @@ _NO_LINEAGE = Lineage()
 
 State: TypeAlias = Literal["waiting", "live", "dropped", "freed", "replaced", "released"]
 
-# docs/architecture.md draws these. `Ledger.move` is the only place where a state changes.
+# docs/internals/architecture.md draws these. `Ledger.move` is the only place where a state changes.
 NEXT_STATES: dict[State, tuple[State, ...]] = {
     "waiting": ("live", "freed", "replaced"),
     "live": ("dropped", "freed", "replaced"),

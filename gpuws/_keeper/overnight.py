@@ -1,6 +1,6 @@
 """Having a workspace's work written to disk when its time runs out, by a process that has CUDA and soon ends.
 
-docs/keeper-protocol.md says what that process reports.
+docs/internals/keeper-protocol.md says what that process reports.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Framing and validation of the keeper's messages. docs/keeper-protocol.md is the specification."""
+"""Framing and validation of the keeper's messages. docs/internals/keeper-protocol.md is the specification."""
 
 import array
 import json

@@ -1,7 +1,7 @@
 """The notes that say whose work waits in each dump under `dump_dir`, and how much of it is still wanted.
 
 A note lies beside its dump, and a copy in the keeper's directory, where a process with another `dump_dir` finds it. An
-entry waits on disk for as long as a note lists it. docs/dump-format.md is the specification.
+entry waits on disk for as long as a note lists it. docs/internals/dump-format.md is the specification.
 """
 
 import contextlib

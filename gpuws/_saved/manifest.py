@@ -1,4 +1,4 @@
-"""A dump's manifest: signing it, and reading it without trusting it. docs/dump-format.md is the specification."""
+"""Signs a dump's manifest, and reads one without trusting it. docs/internals/dump-format.md is the specification."""
 
 import contextlib
 import hashlib

@@ -47,7 +47,7 @@ def run(lab, code, **env):
 
 
 def test_the_manual_draws_the_states_that_the_code_has():
-    drawn = re.findall(r"^ +(\w+) --> (\w+)$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    drawn = re.findall(r"^ +(\w+) --> (\w+)$", (ROOT / "docs/internals/architecture.md").read_text(), re.MULTILINE)
     assert set(drawn) == {(state, following) for state in NEXT_STATES for following in NEXT_STATES[state]}
 
 
