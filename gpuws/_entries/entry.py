@@ -301,11 +301,6 @@ class Entry:
         """Whether it was freed or replaced, or its variable is gone. Something may still hold its memory."""
         return not self.is_current or (self.variable is not None and not self.is_held and not self.is_bound())
 
-    @property
-    def object(self) -> "Entry | None":
-        """An earlier spelling, until the last callers have moved."""
-        return self if self.is_object else None
-
 
 class Outcome(NamedTuple):
     """An entry that a line has handed out."""

@@ -25,11 +25,10 @@ from .._values.skeleton import Unstorable
 from . import sharers, torn
 from .entry import Entry, Namespace
 from .frontend import Frontend
-from .held_object import Footprint, Recording
 from .intake import Housed, Intake
 from .reach import Reach, reach_of, reach_of_frames
+from .recording import Footprint, Recording
 from .store import Store
-from .stored_objects import held_by
 from .surroundings import Surroundings
 from .user_threads import other_user_threads
 
@@ -95,7 +94,7 @@ class Recorder:
     def after_cell(self) -> bool:
         """Say whether any object is due to be recorded. `catch_up` does that."""
         self._names, self._reach = set(), None
-        return any(entry.object for entry in list(self._due))  # Other threads may add to it.
+        return any(entry.is_object for entry in list(self._due))  # Other threads may add to it.
 
     @property
     def is_behind(self) -> bool:
@@ -136,11 +135,11 @@ class Recorder:
             return self._store.current()
         spans = map(self._store.blocks.span_finder(), reach.addresses) if reach.addresses else ()
         entries = self._store.entries_using(filter(None, spans))
-        for entry in self._store.objects.live():
-            footprint = held_by(entry).footprint
+        for entry in self._store.live_objects():
+            footprint = entry.footprint
             if (
                 footprint is None
-                or identity(held_by(entry).value()) in reach.identities
+                or identity(entry.value()) in reach.identities
                 or not footprint.identities.isdisjoint(reach.identities)
                 or any(map(footprint.memory.at, reach.addresses))
             ):
@@ -149,10 +148,10 @@ class Recorder:
 
     def note_taken(self, entries: Iterable[Entry], namespace: Namespace | None) -> None:
         """The running code has just been given these: bound in `namespace`, or else returned to it."""
-        if not (entries := [entry for entry in entries if entry.object or entry.kept]):
+        if not (entries := [entry for entry in entries if entry.is_object or entry.kept]):
             return
         if self._surroundings.frontend.namespace is None:
-            self._mark(entry for entry in entries if entry.object)
+            self._mark(entry for entry in entries if entry.is_object)
         elif namespace is None or (reach := self._reach_of_cell(namespace)).is_unbounded:
             self._mark(entries)
         else:
@@ -160,18 +159,18 @@ class Recorder:
 
     def _mark(self, entries: Iterable[Entry]) -> None:
         """A waiting entry counts too, as it may share memory with a live one."""
-        if entries := [e for e in entries if e.is_current and (e.object or e.kept) and not e.attached]:
+        if entries := [e for e in entries if e.is_current and (e.is_object or e.kept) and not e.attached]:
             self._due.update(dict.fromkeys(entries))
             self._store.set_in_use(entries, True)
 
     def catch_up(self, first_recordings_too: bool = False, wait: float | None = None) -> None:
         """Record what is due, and clear the marks. `wait` is how long the device may take to become idle."""
-        objects, wait = self._store.objects.live(), self.grace if wait is None else wait
+        objects, wait = self._store.live_objects(), self.grace if wait is None else wait
         if not (self._due or objects) or self._backend.fatal_error():
             return
         with self._turn:
             for entry in objects:
-                footprint = held_by(entry).footprint
+                footprint = entry.footprint
                 if _has_old_definitions(footprint) if footprint else first_recordings_too and not entry.in_use:
                     self._due[entry] = None
             if not self._due:
@@ -179,10 +178,10 @@ class Recorder:
                 return
             due, whole = list(self._due), []
             # The device has the time that the first object takes to be taken apart, so arrays come last.
-            for entry in (entry for entry in due if entry.object and entry.state == "live"):
+            for entry in (entry for entry in due if entry.is_object and entry.state == "live"):
                 whole += [entry] if self.record(entry, wait) else []
             self._record_new_sharers(wait)
-            if rest := [entry for entry in due if not (entry.object and entry.state == "live")]:
+            if rest := [entry for entry in due if not (entry.is_object and entry.state == "live")]:
                 is_idle = self._is_idle(wait)
                 whole += [entry for entry in rest if is_idle or not entry.is_current]
             for entry in whole:
@@ -200,14 +199,14 @@ class Recorder:
 
     def _record_new_sharers(self, wait: float) -> None:
         """Record again the entries that had an array to themselves, of which another entry now has a view too."""
-        for entry in self._store.objects.live():
-            footprint = held_by(entry).footprint
+        for entry in self._store.live_objects():
+            footprint = entry.footprint
             if footprint and footprint.containers.has_new_sharer:
                 footprint.containers.has_new_sharer = False
                 self.record(entry, wait)
 
     def ahead_of_waiting(self, recording: Recording, entry: Entry | None) -> Recording:
-        skeleton = sharers.ahead_of_waiting(recording.skeleton, entry, self._store.objects.all())
+        skeleton = sharers.ahead_of_waiting(recording.skeleton, entry, self._store.object_entries())
         return recording._replace(skeleton=skeleton)
 
     def _is_idle(self, wait: float) -> bool:
@@ -227,7 +226,7 @@ class Recorder:
                 )
                 obstacle = f"{error.path} cannot be stored" if isinstance(error, Unstorable) else "there was no room"
             if obstacle is not None:
-                self._store.objects.note_unrecorded(entry, obstacle)
+                self._store.note_unrecorded(entry, obstacle)
             return obstacle is None
 
     def _is_in_reach_of_a_thread(self, entry: Entry) -> bool:
@@ -239,9 +238,8 @@ class Recorder:
 
     @gc_disabled()
     def _record(self, entry: Entry, wait: float) -> str | None:
-        held = held_by(entry)
-        value, earlier = held.value(), held.footprint
-        if held.reference is None or held.reference.is_dead():
+        value, earlier = entry.value(), entry.footprint
+        if entry.reference is None or entry.reference.is_dead():
             return None
         if self._is_in_reach_of_a_thread(entry):
             self._surroundings.say_once(
@@ -251,7 +249,7 @@ class Recorder:
             return _THREAD_IS_BUSY
         if earlier is not None and _has_old_definitions(earlier):
             follow_definitions(value)
-        if held.unrecorded == _DEVICE_IS_BUSY and not self._is_idle(wait):
+        if entry.unrecorded == _DEVICE_IS_BUSY and not self._is_idle(wait):
             return _DEVICE_IS_BUSY
         parts = self._intake.take_apart(entry.name, value)
         if earlier is None and parts.definitions:  # It may have been put together before they were last run.
@@ -260,8 +258,8 @@ class Recorder:
             return _DEVICE_IS_BUSY
         self._intake.move_in(entry.name, parts, is_new=False)
         housed = self._intake.house(entry.name, parts, entry.members, earlier.copies if earlier else {})
-        if newly_left_out := [path for path in parts.left_out if path not in held.recording.left_out]:
+        if newly_left_out := [path for path in parts.left_out if path not in entry.recording.left_out]:
             self._surroundings.say_once(f"{left_out_notice(newly_left_out)}.")
         recording = self.ahead_of_waiting(recording_of(value, housed), entry)
-        self._store.objects.record(entry, recording, housed.members, footprint_of(housed))
+        self._store.record(entry, recording, housed.members, footprint_of(housed))
         return None

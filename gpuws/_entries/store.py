@@ -347,22 +347,6 @@ class Store(Ledger):
                 self.heap.slabs.close(block)
             self.keeper.leave_to_parent()
 
-    # Earlier spellings, until the last callers have moved.
-
-    @property
-    def values(self) -> "Store":
-        return self
-
-    @property
-    def objects(self) -> "Store":
-        return self
-
-    def live(self) -> list[Entry]:
-        return self.live_objects()
-
-    def all(self) -> list[Entry]:
-        return self.object_entries()
-
 
 def _is_resident(entry: Entry) -> bool:
     return any(member.buffer and not member.buffer.is_copy for member in entry.members)

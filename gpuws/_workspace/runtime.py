@@ -215,7 +215,7 @@ class Runtime:
         surroundings = self.surroundings
         # After a restart, arrays may be waiting on a cluster that the user has only just connected to.
         may_start = is_users_thread and surroundings.cluster is None and "distributed" in sys.modules
-        if may_start and any(entry.spread for entry in self.store.objects.all()):
+        if may_start and any(entry.spread for entry in self.store.object_entries()):
             surroundings.require_cluster()
         if surroundings.cluster is not None:
             surroundings.cluster.tend(is_users_thread)

@@ -124,7 +124,7 @@ class GPUWorkspace(WorkspaceSettings):
         if entry.kept:
             self._runtime.declarer.work.require_whole([entry], None)
         notes = self._runtime.recovery.notes_for(entry) if entry.is_waiting else ()
-        self._store.values.load([entry])
+        self._store.load([entry])
         self._runtime.contents.put_together(entry)
         with self._store.transaction():
             if entry.is_waiting:
@@ -171,7 +171,7 @@ class GPUWorkspace(WorkspaceSettings):
             require_own(self._store.require(names if kept else ()), "kept")
             for entry in self._store.require(names):
                 self._store.set_kept(entry, kept)
-        for entry in self._store.objects.live() if kept else ():
+        for entry in self._store.live_objects() if kept else ():
             if entry.name in names:
                 self._runtime.recorder.record(entry, _KEEP_WAIT_SECONDS)
         self._runtime.training.follow()
@@ -197,10 +197,10 @@ class GPUWorkspace(WorkspaceSettings):
         store, namespace = self._store, self._runtime.surroundings.frontend.namespace
         store.refresh()
         entries = self._to_restore(names, bool(torn))
-        store.values.load(entries)
+        store.load(entries)
         with store.transaction():
             for entry in entries:  # One that is out of reach refuses them all.
-                store.values.map(entry)
+                store.map(entry)
         for entry in list(entries):
             try:
                 self._runtime.contents.put_together(entry)

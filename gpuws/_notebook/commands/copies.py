@@ -76,9 +76,9 @@ def save(context: Context, arguments: Arguments) -> None:
         raise Error(f"%gpu cannot see a function's variables. Write: gpuws.save({path!r}, {name})")
     store.refresh()
     entry = store.entry(name) if name in namespace else store.require([name])[0]
-    if entry is not None and entry.object and (name not in namespace or entry.is_bound()):
+    if entry is not None and entry.is_object and (name not in namespace or entry.is_bound()):
         nbytes = files.save_buffers(path, entry, arguments.compress)
     else:
-        value = namespace[name] if entry is None or name in namespace else store.values.value_of(entry)
+        value = namespace[name] if entry is None or name in namespace else store.value_of(entry)
         nbytes = files.save_as(path, name, value, arguments.compress)
     _report(arguments, f"saved {name} ({format_size(nbytes)}) to {path}")

@@ -133,7 +133,7 @@ def _tell_of_move(context: Context, verb: str, moved: list[str], asked: list[str
     wanted = set(asked)
     along = [name for name in moved if name not in wanted]
     own = format_list([name for name in moved if name in wanted], 10) or "nothing"
-    has_object = any(entry.object for entry in filter(None, map(context.runtime.store.entry, moved)))
+    has_object = any(entry.is_object for entry in filter(None, map(context.runtime.store.entry, moved)))
     reason = "in the same memory" if has_object else "as small arrays share a block"
     print(f"{verb} {own}" + (f"; also {format_list(along)}, {reason}" if along else ""))
     _tell_of_readers(context, moved)

@@ -144,7 +144,7 @@ class Overview:
         live, waiting, has_waiting_object = collections.Counter[str](), collections.Counter[str](), False
         for entry in (*self._store.entries(), *self._store.checkpoints()):
             (waiting if entry.is_waiting else live).update(self._bytes_by_role(entry, device.index))
-            has_waiting_object |= entry.is_waiting and entry.object is not None
+            has_waiting_object |= entry.is_waiting and entry.is_object
         parts = []
         for part in device.parts:
             if part.kind == "workspace":

@@ -156,7 +156,7 @@ def _is_parked(members: list[Member]) -> bool:
     )
 
 
-def _as_object(info: ArrayInfo, held: Entry, members: list[Member]) -> ArrayInfo:
+def _as_object(info: ArrayInfo, entry: Entry, members: list[Member]) -> ArrayInfo:
     roles: collections.Counter[str] = collections.Counter()
     parameters = 0
     for member in members:
@@ -165,14 +165,14 @@ def _as_object(info: ArrayInfo, held: Entry, members: list[Member]) -> ArrayInfo
             parameters += math.prod(member.buffer.shape) if member.buffer.role == "parameter" else 0
     return dataclasses.replace(
         info,
-        dtype=held.recording.kind,
-        kind=held.recording.kind,
+        dtype=entry.recording.kind,
+        kind=entry.recording.kind,
         roles=tuple(roles.most_common()),
         parameters=parameters,
         shared_bytes=sum(member.layout.nbytes for member in members if member.is_borrowed),
         copied_bytes=sum(member.layout.nbytes for member in members if member.buffer and member.buffer.is_copy),
-        unrecorded=None if info.dropped else held.unrecorded,
-        left_out=held.recording.left_out,
+        unrecorded=None if info.dropped else entry.unrecorded,
+        left_out=entry.recording.left_out,
     )
 
 
@@ -185,7 +185,7 @@ def describe(
     def info(id_: str, name: str, members: list[Member], inner: tuple[ArrayInfo, ...] | None) -> ArrayInfo:
         only = members[0] if inner is None else None
         found = [holder for member in members for holder in held_by.get(member, ())] if dropped and held_by else []
-        holders = (holder.path for holder in condensed(found, of_object=entry.object is not None)) if found else ()
+        holders = (holder.path for holder in condensed(found, of_object=entry.is_object)) if found else ()
         return ArrayInfo(
             id=id_,
             name=name,
@@ -214,8 +214,8 @@ def describe(
         )
 
     members = [member for member in entry.members if member.state != "released"]
-    if entry.object:
-        return _as_object(info(entry.id, entry.name, members, ()), entry.object, members)
+    if entry.is_object:
+        return _as_object(info(entry.id, entry.name, members, ()), entry, members)
     if not entry.is_dict:
         return info(entry.id, entry.name, members, None)
     inner = tuple(info(f"{entry.id}/{m.key!r}", f"{entry.name}[{m.key!r}]", [m], None) for m in members)

@@ -1,7 +1,0 @@
-"""An earlier spelling, until the last callers have moved."""
-
-from .entry import Entry
-
-
-def held_by(entry: Entry) -> Entry:
-    return entry
