@@ -1,9 +1,11 @@
 """See, dump and free the work that waits, with the keeper or on disk."""
 
+import dataclasses
 import json
 import logging
 import os
 import re
+import shlex
 import sys
 from argparse import Namespace as Arguments
 from typing import Any
@@ -26,6 +28,7 @@ from ._saved.on_disk import Stored, by_note
 from ._saved.waiting import BorrowedWorkspace, Workspace
 from ._units import format_list, format_moment, format_size, printable
 from ._workspace.reports import doctor, plain_text
+from ._workspace.reports.runs import RunInfo, describe_runs, run_in, shown_title, shown_titles
 from ._workspace.workspace import the_runtime
 
 _KERNEL_PATIENCE_SECONDS = 3.0
@@ -43,7 +46,7 @@ def _array_facts(blocks: dict[str, Message], record: Message) -> dict[str, Any]:
     facts = {key: record[key] for key in ("nbytes", "kept", "rescued", "waiting", "expires")}
     parked, cards = all(block["parked"] for block in own), sorted({block["card"] for block in own})
     return {
-        "name": outline.name,
+        "name": shown_title(outline.name),
         **facts,
         "shape": outline.shape,
         "dtype": outline.dtype,
@@ -57,7 +60,7 @@ def _stored_facts(settings: WorkspaceSettings, stored: Stored) -> dict[str, Any]
     entry = stored.entry
     shape, dtype = descriptions.shape_and_dtype(entry)
     return {
-        "name": entry.title,
+        "name": shown_title(entry.title),
         "nbytes": entry.nbytes(),
         "kept": entry.kept,
         "rescued": entry.rescued,
@@ -71,8 +74,22 @@ def _stored_facts(settings: WorkspaceSettings, stored: Stored) -> dict[str, Any]
     }
 
 
+def _runs_of(settings: WorkspaceSettings, workspace: Workspace) -> tuple[RunInfo, ...]:
+    on_disk = {stored.entry for stored in workspace.on_disk}
+    copies = waiting.automatic_checkpoints(settings.runtime_dir, workspace)
+    return describe_runs(copies, workspace.held.pid, on_disk.__contains__)
+
+
+def _run_facts(run: RunInfo, workspace: Workspace) -> dict[str, Any]:
+    directories = (stored.note.directory for stored in workspace.on_disk if run_in(stored.entry.title) == run.name)
+    return {**dataclasses.asdict(run), "directory": next(directories, None), "notes": plain_text.run_notes(run)}
+
+
 def _workspace_facts(settings: WorkspaceSettings, whole: Workspace) -> dict[str, Any]:
-    workspace, on_disk = whole.held, [_stored_facts(settings, stored) for stored in whole.on_disk]
+    workspace, runs = whole.held, [_run_facts(run, whole) for run in _runs_of(settings, whole)]
+    listed = {run["name"] for run in runs}
+    records = [record for record in workspace.arrays if run_in(_name_of(record)) not in listed]
+    on_disk = [_stored_facts(settings, stored) for stored in whole.on_disk if run_in(stored.entry.title) not in listed]
     blocks = workspace.memory_blocks()
     loans = [{"name": loan.name, "by": loan.reader} for loan in map(lending.loan_from, workspace.loans)]
     return {
@@ -80,8 +97,9 @@ def _workspace_facts(settings: WorkspaceSettings, whole: Workspace) -> dict[str,
         "pid": workspace.pid,
         "device_bytes": sum(block["size"] for block in blocks.values() if not block["parked"]),
         "parked_bytes": sum(block["size"] for block in blocks.values() if block["parked"]),
-        "disk_bytes": sum(facts["nbytes"] for facts in on_disk),
-        "arrays": [*(_array_facts(blocks, record) for record in workspace.arrays), *on_disk],
+        "disk_bytes": sum(facts["nbytes"] for facts in (*on_disk, *runs) if facts["directory"]),
+        "arrays": [*(_array_facts(blocks, record) for record in records), *on_disk],
+        **({"runs": runs} if runs else {}),
         **({"unwritten": workspace.unwritten} if workspace.unwritten else {}),
         **({"attached": loans} if loans else {}),
     }
@@ -104,6 +122,11 @@ def _row(array: dict[str, Any], is_unwritten: bool) -> tuple[str, ...]:
     return "", array["name"], shape, array["dtype"] or "?", format_size(array["nbytes"]), ", ".join(notes)
 
 
+def _run_row(run: dict[str, Any]) -> tuple[str, ...]:
+    place = "waiting on disk" if run["on_disk"] else "waiting" if run["waiting"] else "in use"
+    return "", run["name"], "", "run", format_size(run["nbytes"]), f"{place}, {run['notes']}"
+
+
 def _ls(settings: WorkspaceSettings, arguments: Arguments) -> None:
     workspaces = [_workspace_facts(settings, workspace) for workspace in waiting.survey(settings)]
     if arguments.json:
@@ -112,13 +135,14 @@ def _ls(settings: WorkspaceSettings, arguments: Arguments) -> None:
     if not workspaces:
         print("No workspace holds anything.")
     for facts in workspaces:
-        folders = {os.path.dirname(array["directory"]): None for array in facts["arrays"] if array["directory"]}
+        everything = [*facts["arrays"], *facts.get("runs", ())]
+        folders = {os.path.dirname(each["directory"]): None for each in everything if each["directory"]}
         on_disk = f", and {format_size(facts['disk_bytes'])} in {format_list(list(folders))}" if folders else ""
         user = "no process has it open" if facts["pid"] is None else f"open in process {facts['pid']}"
-        user = f", {user}" if any(not array["directory"] for array in facts["arrays"]) or not folders else ""
+        user = f", {user}" if any(not each["directory"] for each in everything) or not folders else ""
         print(printable(f"{facts['name']}: {format_size(facts['device_bytes'])}{on_disk}{user}"))
         rows = [_row(array, "unwritten" in facts and not array["directory"]) for array in facts["arrays"]]
-        print(plain_text.aligned(rows, right=4))
+        print(plain_text.aligned([*rows, *map(_run_row, facts.get("runs", ()))], right=4))
         for loan in facts.get("attached", ()):
             print(printable(f"  {loan['name']} is attached by {loan['by']}"))
         if reason := facts.get("unwritten"):
@@ -126,18 +150,24 @@ def _ls(settings: WorkspaceSettings, arguments: Arguments) -> None:
             print(printable(f"  {reason}"))
 
 
+def _typed(title: str) -> str:
+    """The name by which `ls` lists it. All the parts of a run have one."""
+    return run_in(title) or shown_title(title)
+
+
 def _chosen(workspaces: list[Workspace], arguments: Arguments) -> list[tuple[Workspace, list[str]]]:
-    """The waiting entries that the arguments name, for each workspace."""
+    """The waiting entries and runs that the arguments name, for each workspace."""
 
     def waiting_in(workspace: Workspace) -> list[str]:
-        in_memory = (_name_of(array) for array in workspace.held.arrays if array["waiting"])
-        return [*in_memory, *(stored.entry.title for stored in workspace.on_disk)]
+        used = {_typed(_name_of(array)) for array in workspace.held.arrays if not array["waiting"]}
+        titles = (*map(_name_of, workspace.held.arrays), *(stored.entry.title for stored in workspace.on_disk))
+        return [name for name in dict.fromkeys(map(_typed, titles)) if name not in used]
 
     if "all" in arguments:
         return [(workspace, names) for workspace in workspaces if (names := waiting_in(workspace))]
     workspace = waiting.find(workspaces, arguments.workspace)
     held, free = workspace.held, dict.fromkeys(waiting_in(workspace))
-    present = dict.fromkeys(map(_name_of, held.arrays)) | free
+    present = dict.fromkeys(_typed(_name_of(array)) for array in held.arrays) | free
     for name in arguments.names:
         if name not in present:
             raise Error(f"{held.name} has nothing called {name}.{suggestion(name, present)} gpuws ls lists them.")
@@ -147,17 +177,31 @@ def _chosen(workspaces: list[Workspace], arguments: Arguments) -> list[tuple[Wor
     return [(workspace, arguments.names or list(free))]
 
 
+def _refuse_to_leave_changes(settings: WorkspaceSettings, workspace: Workspace, names: list[str]) -> None:
+    """Only a kernel can take a run's changes out of an entry. Left in it, they would be made a second time."""
+    titles = [*map(_name_of, workspace.held.arrays), *(stored.entry.title for stored in workspace.on_disk)]
+    for run in (run for run in _runs_of(settings, workspace) if run.name in names):
+        if holders := [name for name in run.changes if name in titles and name not in names]:
+            line = shlex.join(["gpuws", "free", workspace.held.name, *names, *holders])
+            raise Error(
+                f"{format_list(holders)} may hold the changes of the run {run.name}, so nothing was freed. In the "
+                f"notebook, %gpu free {run.name} takes them out again. To discard it all: {printable(line)}"
+            )
+
+
 def _free(settings: WorkspaceSettings, arguments: Arguments) -> None:
     chosen = _chosen(waiting.survey(settings), arguments)
+    for workspace, names in chosen:
+        _refuse_to_leave_changes(settings, workspace, names)
     wanted = {(workspace.held.name, name) for workspace, names in chosen for name in names}
 
     def records() -> dict[str, list[Message]]:
-        return {w.name: [a for a in w.arrays if (w.name, _name_of(a)) in wanted] for w in _survey(settings)}
+        return {w.name: [a for a in w.arrays if (w.name, _typed(_name_of(a))) in wanted] for w in _survey(settings)}
 
     def left() -> list[str]:
-        return [_name_of(record) for found in records().values() for record in found]
+        return shown_titles(_name_of(record) for found in records().values() for record in found)
 
-    on_disk = (stored for w, _ in chosen for stored in w.on_disk if (w.held.name, stored.entry.title) in wanted)
+    on_disk = (stored for w, _ in chosen for stored in w.on_disk if (w.held.name, _typed(stored.entry.title)) in wanted)
     for note, group in by_note(on_disk).items():
         try:
             note.strike_off({stored.title for stored in group})
@@ -191,7 +235,7 @@ def _dump(settings: WorkspaceSettings, arguments: Arguments) -> None:
     saved = borrowed.dump(path_text(arguments.to), workspace.on_disk, *_start_backend(borrowed))
     if not saved:
         raise Error(f"Nothing is waiting in {arguments.workspace}. If its kernel is running, use %gpu dump there.")
-    print(printable(f"Dumped {format_list(saved, 10)} to {arguments.to}."))
+    print(printable(f"Dumped {format_list(shown_titles(saved), 10)} to {arguments.to}."))
     if unreadable := borrowed.waiting.unreadable:
         raise Error(f"{format_list(unreadable)} was not dumped, as it was left by a later gpuws. Upgrade gpuws.")
 
@@ -218,7 +262,7 @@ _COMMANDS: tuple[Command[WorkspaceSettings], ...] = (
         "gpuws free",
         (_WORKSPACE, Argument("names", _text("NAME", "a name"), many=True)),
         _free,
-        "free these waiting entries, or all that are waiting there",
+        "free these waiting entries and runs, or all that are waiting there",
     ),
     Command("gpuws free", (Argument("--all", required=True),), _free, "free what is waiting in every workspace"),
     Command("gpuws dump", _DUMP, _dump, "write a workspace's waiting entries and checkpoints to a folder"),

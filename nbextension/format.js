@@ -51,6 +51,7 @@ const AT_WORK = {
   unpark: "unparking",
   rollback: "rolling back",
   statistics: "computing",
+  "free run": "freeing",
 };
 
 /**

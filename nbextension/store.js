@@ -1,13 +1,13 @@
 // The browser's copy of the workspace, and the conversation with the kernel. All views of a panel share one.
 
-/** @import { Action, Answer, Cell, Channel, Checkpoint, Message, Model, Row, Status, Summary } from "./types" */
+/** @import { Action, Answer, Cell, Channel, Checkpoint, Message, Model, Row, Run, Status, Summary } from "./types" */
 
 const HELLO_MS = 200;
 const MOST_HELLOS = 4;
 const PING_MS = 30_000;
 const SILENCE_MS = 5_000;
 const QUEUED_MS = 400;
-const CHANGE_VALUES = ["refresh", "discard", "rollback"];
+const CHANGE_VALUES = ["refresh", "discard", "rollback", "free run"];
 const ENDINGS = ["restarting", "autorestarting", "terminating", "dead"];
 
 /** @typedef {{ action: Action, row: string, queued: boolean, isSlow: boolean, settle: (answer: Answer) => void }} Request */
@@ -23,6 +23,8 @@ export class Store {
   cells = new Map();
   /** @type {Map<string, Checkpoint>} */
   checkpoints = new Map();
+  /** @type {Map<string, Run>} */
+  runs = new Map();
   /** @type {Map<string, Request>} */
   requests = new Map();
   /** Rises whenever a row comes, goes or changes. */
@@ -174,6 +176,7 @@ export class Store {
     this.rows.clear();
     this.cells.clear();
     this.checkpoints.clear();
+    this.runs.clear();
     this.rowsVersion += 1;
     this.#resetting = true;
   }
@@ -191,6 +194,9 @@ export class Store {
     } else if (key.startsWith("checkpoint:")) {
       if (value) this.checkpoints.set(key, value);
       else this.checkpoints.delete(key);
+    } else if (key.startsWith("run:")) {
+      if (value) this.runs.set(key, value);
+      else this.runs.delete(key);
     } else if (key.startsWith("row:")) {
       const id = key.slice("row:".length);
       if (value) this.rows.set(id, { ...value, id });

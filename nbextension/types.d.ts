@@ -124,11 +124,26 @@ export interface Checkpoint {
   taken: number;
   location: "device" | "parked" | "host" | "disk";
   nonFinite: string;
+  /** gpuws takes and drops it by itself, while a cell trains. */
+  isAutomatic?: boolean;
+}
+
+export interface Run {
+  id: string;
+  name: string;
+  state: "running" | "cut short" | "finished" | "unreadable";
+  /** Of its last save. Null if that is at its start or its end. */
+  where: string | null;
+  /** By the kernel's clock, in seconds. */
+  saved: number;
+  size: number;
+  location: "RAM" | "waiting" | "on disk";
+  hasSetAside: boolean;
 }
 
 export type RowAction = "free" | "keep" | "unkeep" | "park" | "unpark" | "restore" | "refresh" | "statistics";
 /** "discard" is a refresh that the user has agreed to, although it loses changes. */
-export type Action = RowAction | "discard" | "holders" | "trim" | "checkpoint" | "rollback" | "drop";
+export type Action = RowAction | "discard" | "holders" | "trim" | "checkpoint" | "rollback" | "drop" | "free run";
 
 export interface Answer {
   text?: string;
@@ -147,7 +162,7 @@ export interface Answer {
 export type Message =
   | {
       type: "items";
-      items: Record<string, Summary | Status | Row | Cell | Checkpoint | boolean | null>;
+      items: Record<string, Summary | Status | Row | Cell | Checkpoint | Run | boolean | null>;
       reset: boolean;
       more: boolean;
       after: number;

@@ -6,6 +6,7 @@ import { button, html, redraw, setAttributes } from "./dom.js";
 import { ignoreRepeatedClicks, Settling } from "./double-clicks.js";
 import * as format from "./format.js";
 import { Notices } from "./notices.js";
+import { Runs } from "./runs.js";
 import { Table } from "./table.js";
 import { Timeline } from "./timeline.js";
 import { UsageBars } from "./usage.js";
@@ -16,7 +17,7 @@ import { UsageBars } from "./usage.js";
 const BACKENDS = { cuda: "cuda backend", host: "host backend" };
 const DISCONNECTED =
   "The kernel has restarted or gone, and these figures are old. Run %gpu panel again, after loading the extension:";
-const AGES_MS = 20_000;
+const AGES_MS = 1000;
 
 export class View {
   #store;
@@ -25,6 +26,7 @@ export class View {
   #timeline;
   #table;
   #details;
+  #runs;
   #checkpoints;
   #notices = new Notices(
     () => this.#drawSoon(),
@@ -70,9 +72,11 @@ export class View {
       this.#drawSoon();
     });
     this.#details = new Details(store, (action, row) => this.#act(action, row));
+    this.#runs = new Runs(store, (action, id) => this.#act(action, id));
     this.#checkpoints = new Checkpoints(store, (action, id) => this.#act(action, id));
     this.#table.inset.append(this.#details.element);
-    this.#content.append(this.#usage.element, this.#timeline.element, this.#table.element, this.#checkpoints.element);
+    this.#content.append(this.#usage.element, this.#timeline.element, this.#table.element);
+    this.#content.append(this.#runs.element, this.#checkpoints.element);
     this.element.addEventListener("keydown", (event) => this.#onKey(event));
     ignoreRepeatedClicks(this.element);
   }
@@ -81,7 +85,10 @@ export class View {
   start() {
     const unsubscribe = this.#store.subscribe(() => this.#drawSoon());
     const resizes = new ResizeObserver(() => this.#drawSoon());
-    const ages = setInterval(() => this.#store.checkpoints.size && this.#drawSoon(), AGES_MS);
+    const ages = setInterval(() => {
+      this.#runs.update();
+      this.#checkpoints.update();
+    }, AGES_MS);
     resizes.observe(this.element);
     this.#draw();
     return () => {
@@ -108,7 +115,7 @@ export class View {
 
   /** @param {KeyboardEvent} event */
   #onKey(event) {
-    if (event.key === "Escape" && !this.#checkpoints.escape() && !this.#details.escape()) {
+    if (event.key === "Escape" && !this.#runs.escape() && !this.#checkpoints.escape() && !this.#details.escape()) {
       if (this.#details.element.hidden) return;
       this.#details.open(undefined);
       this.#table.focus();
@@ -137,6 +144,7 @@ export class View {
       this.#timeline.update();
       this.#details.update();
       this.#table.update(this.#details.id);
+      this.#runs.update();
       this.#checkpoints.update();
     }
     this.#placeNotices();

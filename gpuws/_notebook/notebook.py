@@ -15,6 +15,7 @@ from .._units import format_list, format_moment, format_size, printable
 from .._values import generators
 from .._values.holders.search import Root
 from .._workspace.reports import plain_text
+from .._workspace.reports.runs import describe_runs, shown_titles
 from .._workspace.reports.snapshot import describe_checkpoint
 from .._workspace.runtime import Runtime
 from . import history, jupyter_kernel
@@ -77,6 +78,7 @@ class Notebook(Frontend):
     def _tell_of_earlier_work(self) -> None:
         self._store.refresh()
         self._tell_of_waiting()
+        self._tell_of_runs()
         self._tell_of_copies()
 
     def _tell_of_waiting(self) -> None:
@@ -98,6 +100,14 @@ class Notebook(Frontend):
             f"{names}: {format_size(sum(entry.nbytes() for entry in waiting))}{here} waiting {until}. "
             "Run the declarations again or %gpu restore; %gpu free --all gives it up."
         )
+
+    def _tell_of_runs(self) -> None:
+        remedies = {"finished": "Its cell puts the results back", "cut short": "Its cell goes on from there"}
+        for run in describe_runs(self._store.checkpoints(), None, self._store.is_on_disk):
+            if run.waiting:
+                place = " on disk" if run.on_disk else ""
+                remedy = remedies.get(run.state, f"%gpu free {run.name} discards it")
+                self.say(f"the run {run.name} is waiting{place}, {plain_text.progress_text(run)}. {remedy}.")
 
     def _tell_of_copies(self) -> None:
         if copies := [entry for entry in self._store.users_checkpoints() if entry.is_waiting]:
@@ -206,7 +216,7 @@ class Notebook(Frontend):
             return
         told.add(error)
         jupyter_kernel.expect_crash(self._runtime)
-        names = self._store.keeper.safe_names()
+        names = shown_titles(self._store.keeper.safe_names())
         fate = f"{format_list(names)} will be waiting" if names else "nothing will be waiting"
         self.say(f"a fatal CUDA error ({error}) has made the GPU unusable in this kernel. Restart the kernel: {fate}.")
         if attached := [entry.name for entry in self._store.current() if entry.attached]:

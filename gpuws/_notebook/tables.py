@@ -21,7 +21,7 @@ def _row(cells: tuple[str, ...], tag: str) -> str:
 def as_html(snapshot: Snapshot, css_class: str = "gpuws-table") -> str:
     body = "".join(_row(row, "td") for row in plain_text.rows(snapshot))
     table = f"<table><thead>{_row(plain_text.COLUMNS, 'th')}</thead><tbody>{body}</tbody></table>"
-    head = table if snapshot.arrays else f"<p>{escape(plain_text.EMPTY)}</p>"
+    head = table if snapshot.arrays or snapshot.runs else f"<p>{escape(plain_text.EMPTY)}</p>"
     summary = "<br>".join(map(escape, plain_text.summary(snapshot)))
     return f'<div class="{css_class} {_NO_MATH}">{head}<p>{summary}</p></div>'
 

@@ -44,6 +44,7 @@ class Start(Struct):
     left: Left | None = None
     is_accepted: bool = False  # The next execution takes it as it is.
     signature: dict[str, Any] | None = None  # If set, it takes the place of that of the saves so far.
+    process: int | None = None  # The one that is executing the cell, or that died doing so.
     version: int = VERSION
 
 

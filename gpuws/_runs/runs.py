@@ -1,6 +1,7 @@
 """Deciding what becomes of a run when its cell is executed, and freeing and restoring runs."""
 
 import contextlib
+import os
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -247,7 +248,8 @@ class Runs:
         way: WayBack | None,
         signature: Signature | None,
     ) -> object:
-        attempt.update(applied=list(attempt.start.fingerprints), left=None, order=time.time(), is_accepted=False)
+        applied = list(attempt.start.fingerprints)
+        attempt.update(applied=applied, left=None, order=time.time(), is_accepted=False, process=os.getpid())
         self._handed_back = {name: run for name, run in self._handed_back.items() if name not in selection.found}
         budget, backend = self._settings.checkpoint_budget, self._backend()
         with inputs.watching(signature) as watch:
@@ -261,6 +263,7 @@ class Runs:
                 self._running = None
                 saves.close()
                 if self._checkpoints.can_wait():
+                    attempt.update(process=None)
                     with contextlib.suppress(Unstorable):  # It is then treated as after a crash.
                         self._changes.note_applied(attempt, inputs, watch.signature(), attempt.start.order)
 

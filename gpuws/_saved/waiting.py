@@ -49,6 +49,23 @@ def survey(settings: WorkspaceSettings) -> list[Workspace]:
     return workspaces
 
 
+def automatic_checkpoints(runtime_dir: str, workspace: Workspace) -> list[Entry]:
+    """Those in use too. One that its process replaces meanwhile is left out."""
+    held = workspace.held
+    records = [record for record in held.arrays if descriptions.outline_of(record).name.startswith("checkpoint ~")]
+    attachments = {
+        id_: system.read_and_close(descriptor)
+        for id_ in foreign_entries.attachment_ids(records, held.blocks)
+        if (descriptor := client.borrow(runtime_dir, held.name, id_)) is not None
+    }
+    found = foreign_entries.read_entries(records, held.blocks, attachments)
+    in_use = {record["name"] for record in records if not record["waiting"]}
+    for entry in found.entries:
+        entry.state = "live" if found.keys[entry] in in_use else "waiting"
+    on_disk = (stored.entry for stored in workspace.on_disk)
+    return [*found.entries, *(entry for entry in on_disk if entry.checkpoint and entry.checkpoint.is_automatic)]
+
+
 def find(workspaces: list[Workspace], name_or_path: str) -> Workspace:
     held = find_workspace([workspace.held for workspace in workspaces], name_or_path)
     return next(workspace for workspace in workspaces if workspace.held is held)

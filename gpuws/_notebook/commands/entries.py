@@ -9,6 +9,7 @@ from ..._declarations.results import Outcome
 from ..._units import format_list, format_size, printable
 from ..._workspace.reports import readers, workspaces
 from ..._workspace.reports.doctor import diagnose
+from ..._workspace.reports.runs import shown_titles
 from .. import keep_lines, restore_lines, tables
 from ..jupyter_kernel import describe_spare
 from ..status_lines import MOST_LINES, status_line
@@ -50,7 +51,7 @@ def free_all(context: Context, arguments: Arguments) -> None:
     names = [entry.name for entry in runtime.store.current()]
     if copies := runtime.store.checkpoints():
         runtime.checkpoints.drop(*(each.label for each in runtime.checkpoints.all()))
-        print(f"freed {format_list([printable(entry.title) for entry in copies], 10)}")
+        print(f"freed {format_list(list(map(printable, shown_titles(entry.title for entry in copies))), 10)}")
     _free(context, names)
 
 

@@ -47,7 +47,7 @@ class Actions:
             return {"statistics": self._statistics(row), "cell": self._notebook.cell}
         if action == "refresh" and (modified := self._lost_by_refreshing(row)):
             return {"question": f"Refreshing discards the changes to {format_list(modified, 3)}. Refresh anyway?"}
-        with self._notebook.interlude(runs_users_code=action in ("refresh", "discard", "rollback")) as said:
+        with self._notebook.interlude(runs_users_code=action in ("refresh", "discard", "rollback", "free run")) as said:
             text = self._change(action, row)
         return {"text": "\n".join([text, *(f"gpuws: {line}" for line in said)])}
 
@@ -57,6 +57,8 @@ class Actions:
             return f"Gave back {format_size(self._ws.trim())}."
         if action == "checkpoint":
             return self._checkpoint()
+        if action == "free run":
+            return self._free_run(row)
         if action in ("rollback", "drop"):
             return (self._roll_back if action == "rollback" else self._drop)(self._label_of(row))
         if action not in self._changes:
@@ -95,6 +97,13 @@ class Actions:
             (explanation,) = self._runtime.why.of_entries([entry])
         paths = [holder.path for holder in explanation.holders]
         return f"{entry.name} is out of the workspace, but {format_list(paths, 3) or 'something'} still holds it."
+
+    def _free_run(self, id_: str) -> str:
+        self._require_idle()
+        if (run := next((run for run in self._ws.snapshot().runs if encoding.run_id(run) == id_), None)) is None:
+            raise Error("That run has gone on, or has been freed, since it was shown. Nothing was freed.")
+        text = self._runtime.runs.free(run.name)
+        return f"{text[0].upper()}{text[1:]}."
 
     def _keep(self, entry: Entry) -> str:
         self._ws.keep(entry.name)

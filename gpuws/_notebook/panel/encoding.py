@@ -9,6 +9,7 @@ from typing import Any
 
 from ..._units import format_list, format_moment, printable
 from ..._workspace.reports.plain_text import chunks_text, shape_text
+from ..._workspace.reports.runs import RunInfo
 from ..._workspace.reports.snapshot import (
     ROLE_WORDS,
     ArrayInfo,
@@ -159,6 +160,28 @@ def checkpoint(info: CheckpointInfo) -> Json:
         "taken": info.taken,
         "location": info.location,
         "nonFinite": _line(format_list(info.non_finite, 3)),
+    }
+
+
+def automatic_checkpoint(info: CheckpointInfo) -> Json:
+    return checkpoint(info) | {"label": "automatic", "isAutomatic": True}
+
+
+def run_id(info: RunInfo) -> str:
+    """It changes with each save, so that a click frees no more work than was shown."""
+    return f"run:{info.saved!r}"
+
+
+def run(info: RunInfo) -> Json:
+    return {
+        "id": run_id(info),
+        "name": _line(info.name),
+        "state": info.state,
+        "where": info.where and _line(info.where),
+        "saved": info.saved,
+        "size": info.nbytes,
+        "location": "on disk" if info.on_disk else "waiting" if info.waiting else "RAM",
+        "hasSetAside": info.has_set_aside,
     }
 
 

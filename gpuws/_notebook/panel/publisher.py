@@ -25,7 +25,7 @@ class Publisher:
         self._feed = Feed(send)
         self._arrays: tuple[ArrayInfo, ...] = ()
         self._rows: dict[str, tuple[ArrayInfo, list[str]]] = {}  # By id, with the keys of its items.
-        self._others: set[str] = set()  # The keys of the variables and checkpoints.
+        self._others: set[str] = set()  # The keys of the variables, checkpoints and runs.
         self._cells: dict[str, CellRecord] = {}
         self._owes_everything = False
 
@@ -35,7 +35,7 @@ class Publisher:
             snapshot = self._overview.snapshot()
             self._feed.put("summary", encoding.summary(snapshot))
             self._put_arrays(snapshot.arrays)
-            self._put_variables_and_checkpoints(snapshot)
+            self._put_others(snapshot)
             self._put_cells()
             self._put_status()
             everything, self._owes_everything = everything or self._owes_everything, False
@@ -75,9 +75,11 @@ class Publisher:
         self._feed.drop(key for id_ in earlier.keys() - rows.keys() for key in earlier[id_][1])
         self._arrays, self._rows = arrays, rows
 
-    def _put_variables_and_checkpoints(self, snapshot: Snapshot) -> None:
+    def _put_others(self, snapshot: Snapshot) -> None:
         items = {f"row:{id_}": row for id_, row in map(encoding.variable_row, snapshot.variables)}
         items |= {item["id"]: item for item in map(encoding.checkpoint, snapshot.checkpoints)}
+        items |= {item["id"]: item for item in map(encoding.automatic_checkpoint, snapshot.automatic_checkpoints)}
+        items |= {item["id"]: item for item in map(encoding.run, snapshot.runs)}
         self._feed.drop(self._others - items.keys())
         for key, item in items.items():
             self._feed.put(key, item)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import heapq
+import os
 
 from ..._data.pinned import PinnedMemory
 from ..._entries.entry import Entry
@@ -15,6 +16,7 @@ from ..._memory.selection import LazyBackend
 from ..._units import as_word, format_size
 from . import cluster_rows, plain_text, readers
 from .accounting import WAITING_HERE, Accountant, waiting_elsewhere
+from .runs import AUTOMATIC_TITLE, describe_runs, run_in, shown_title
 from .snapshot import (
     ROLE_WORDS,
     ArrayInfo,
@@ -71,7 +73,8 @@ class Overview:
         variables = self._accountant.top_level_variables()
         devices = tuple(self._accountant.account(device, variables) for device in backend.active_devices())
         with self._store.transaction():
-            totals = self._store.blocks.totals()
+            totals, copies = self._store.blocks.totals(), self._store.checkpoints()
+            automatic = (entry for entry in copies if shown_title(entry.title) == AUTOMATIC_TITLE)
             return Snapshot(
                 backend=backend.name,
                 name=self._store.keeper.workspace_name,
@@ -88,6 +91,9 @@ class Overview:
                 ram_bytes=totals.ram_bytes,
                 loans=readers.describe_loans(self._store),
                 checkpoints=tuple(map(describe_checkpoint, self._store.users_checkpoints())),
+                # A cell that ended with a fatal error could not note that it had.
+                runs=describe_runs(copies, None if fatal_error else os.getpid(), self._store.is_on_disk),
+                automatic_checkpoints=tuple(map(describe_checkpoint, automatic)),
             )
 
     def _described(self) -> tuple[ArrayInfo, ...]:
@@ -137,7 +143,7 @@ class Overview:
             block = member.span.block
             if member.state != "released" and not member.is_borrowed and block.card == card and not block.parked:
                 role = member.buffer and member.buffer.role != "data" and ROLE_WORDS[member.buffer.role]
-                found[f"{entry.name} ({role})" if role else entry.title] += member.span.nbytes
+                found[f"{entry.name} ({role})" if role else shown_title(entry.title)] += member.span.nbytes
         return found
 
     def _with_entries(self, device: DeviceInfo) -> DeviceInfo:
@@ -183,9 +189,15 @@ class Overview:
             if roles := self._bytes_by_role(entry, device):
                 line = f"%gpu {'why' if entry.has_lost_name() else verb} {as_word(entry.name)}"
                 largest.append((roles.total(), roles.most_common(1)[0][0], line))
+        runs = collections.Counter[str]()
         for entry in self._store.checkpoints():
-            if entry.checkpoint and (nbytes := self._bytes_by_role(entry, device).total()):
+            if not entry.checkpoint or not (nbytes := self._bytes_by_role(entry, device).total()):
+                continue
+            if (run := run_in(entry.title)) is not None:
+                runs[run] += nbytes
+            elif not entry.checkpoint.is_automatic:
                 largest.append((nbytes, entry.title, f"%gpu free --checkpoint {as_word(entry.checkpoint.label)}"))
+        largest += [(nbytes, f"run {run}", f"%gpu free {run}") for run, nbytes in runs.items()]
         for variable in self._variables():
             if variable.device == device:
                 label = f"{variable.name} ({variable.role})" if variable.role else variable.name

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..._memory.backend import fatal_error_notice
 from ..._units import as_word, format_age, format_count, format_list, format_moment, format_size, plural, printable
 from .readers import loan_text
+from .runs import RunInfo, shown_title
 from .snapshot import ArrayInfo, CheckpointInfo, DeviceInfo, Snapshot
 
 COLUMNS = ("name", "shape", "dtype", "size", "location", "notes")
@@ -78,12 +79,28 @@ def notes(info: ArrayInfo) -> str:
 
 
 def rows(snapshot: Snapshot) -> list[tuple[str, ...]]:
-    """A row for each entry; past `MOST_ROWS`, for the largest."""
+    """A row for each run and each entry; past `MOST_ROWS`, for the largest entries."""
     arrays: Sequence[ArrayInfo] = snapshot.arrays
     if len(arrays) > MOST_ROWS:
         arrays = sorted(arrays, key=lambda info: -info.nbytes)[:MOST_ROWS]
     shown = (each for info in arrays for each in (info, *(info.members[:MOST_ROWS] if info.chunks else ())))
-    return [_row(info, snapshot.backend) for info in shown]
+    return [*(_row(info, snapshot.backend) for info in shown), *map(_run_row, snapshot.runs)]
+
+
+def progress_text(run: RunInfo) -> str:
+    if run.state in ("finished", "unreadable"):
+        return run.state
+    return f"{run.state}{', last saved' if run.state == 'running' else ''} at {run.where or 'its start'}"
+
+
+def run_notes(run: RunInfo) -> str:
+    aside = "; an earlier finished run is set aside" if run.has_set_aside else ""
+    return f"{progress_text(run)}, {format_age(time.time() - run.saved)} ago{aside}"
+
+
+def _run_row(run: RunInfo) -> tuple[str, ...]:
+    location = "waiting" if run.waiting or run.on_disk else "RAM"
+    return run.name, "", "run", format_size(run.nbytes), location, "on disk; " * run.on_disk + run_notes(run)
 
 
 def _row(info: ArrayInfo, backend: str) -> tuple[str, ...]:
@@ -109,9 +126,9 @@ def device_line(device: DeviceInfo, backend: str) -> str:
     return f"{name}: {format_size(device.free_bytes)} free of {format_size(device.total_bytes)}"
 
 
-def _count(entries: Sequence[ArrayInfo]) -> str:
-    objects = sum(info.kind is not None for info in entries)
-    counts = (("array", len(entries) - objects), ("object", objects))
+def _count(snapshot: Snapshot) -> str:
+    objects = sum(info.kind is not None for info in snapshot.arrays)
+    counts = (("array", len(snapshot.arrays) - objects), ("object", objects), ("run", len(snapshot.runs)))
     return " and ".join(plural(count, noun) for noun, count in counts if count) or "no entries"
 
 
@@ -119,33 +136,34 @@ def checkpoint_text(info: CheckpointInfo, backend: str = "cuda") -> str:
     on_device = "in RAM" if backend == "host" else "on the device"
     place = {"device": on_device, "parked": "parked", "host": "in host RAM", "disk": "on disk"}[info.location]
     place += f" ({format_size(info.shared_bytes)} of it shared)" if info.shared_bytes else ""
-    return printable(f"checkpoint {info.label}: {format_list(info.names)}; {format_size(info.nbytes)} {place}")
+    title = shown_title(f"checkpoint {info.label}")
+    return printable(f"{title}: {format_list(info.names)}; {format_size(info.nbytes)} {place}")
 
 
 def summary(snapshot: Snapshot) -> list[str]:
-    totals = f"{snapshot.backend} backend: {_count(snapshot.arrays)}"
+    totals = f"{snapshot.backend} backend: {_count(snapshot)}"
     totals += f" (the {MOST_ROWS} largest are listed)" if len(snapshot.arrays) > MOST_ROWS else ""
     totals += f", {format_size(snapshot.device_bytes)} in use"
     totals += f" of a capacity of {format_size(snapshot.capacity)}" if snapshot.capacity else ""
     totals += f", {format_size(snapshot.pending_bytes)} of it pending" if snapshot.pending_bytes else ""
     totals += f", {format_size(snapshot.parked_bytes)} parked" if snapshot.parked_bytes else ""
+    checkpoints = (*snapshot.checkpoints, *snapshot.automatic_checkpoints)
     on_disk = sum(info.nbytes for info in snapshot.arrays if info.on_disk)
-    on_disk += sum(info.nbytes for info in snapshot.checkpoints if info.location == "disk")
+    on_disk += sum(run.nbytes for run in snapshot.runs if run.on_disk)
+    on_disk += sum(info.nbytes for info in checkpoints if info.location == "disk")
     totals += f", {format_size(on_disk)} on disk" if on_disk else ""
     totals += f", {format_size(snapshot.ram_bytes)} in host RAM" if snapshot.ram_bytes else ""
     totals += f", {format_size(snapshot.pinned_bytes)} of host memory pinned" if snapshot.pinned_bytes else ""
     totals += f", {format_size(snapshot.adopted_bytes)} adopted" if snapshot.adopted_bytes else ""
     fault = [fatal_error_notice(snapshot.fatal_error)]
     devices = [device_line(device, snapshot.backend) for device in snapshot.devices]
-    copies = [
-        f"{checkpoint_text(c, snapshot.backend)}, {format_age(time.time() - c.taken)} old" for c in snapshot.checkpoints
-    ]
+    copies = [f"{checkpoint_text(c, snapshot.backend)}, {format_age(time.time() - c.taken)} old" for c in checkpoints]
     loans = [printable(loan_text(loan)) for loan in snapshot.loans if loan.is_left_behind or loan.checkpoint]
     return [*copies[-_MOST_PARTS:], *loans[:_MOST_PARTS], totals, *devices, *(fault if snapshot.fatal_error else [])]
 
 
 def listing(snapshot: Snapshot) -> str:
-    table = aligned([COLUMNS, *rows(snapshot)], SIZE_COLUMN) if snapshot.arrays else EMPTY
+    table = aligned([COLUMNS, *rows(snapshot)], SIZE_COLUMN) if snapshot.arrays or snapshot.runs else EMPTY
     return "\n".join([table, *summary(snapshot)])
 
 

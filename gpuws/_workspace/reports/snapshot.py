@@ -11,6 +11,7 @@ from ..._entries.entry import Entry, Member
 from ..._memory.backend import DISK_CARD, RAM_CARD
 from ..._values.holders.holder import Holder, condensed
 from .readers import LoanInfo
+from .runs import RunInfo
 
 Location = Literal["device", "host", "parked", "waiting", "pending", "cluster"]
 ROLE_WORDS = {"parameter": "parameters", "buffer": "buffers", "optimizer state": "optimizer state", "data": "data"}
@@ -125,6 +126,8 @@ class Snapshot:
     ram_bytes: int = 0  # The host buffers of objects, while the workspace is on a GPU.
     checkpoints: tuple[CheckpointInfo, ...] = ()  # Oldest first.
     loans: tuple[LoanInfo, ...] = ()
+    runs: tuple[RunInfo, ...] = ()
+    automatic_checkpoints: tuple[CheckpointInfo, ...] = ()  # Of a cell that is training, or that died doing so.
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from ..._keeper.client import HeldWorkspace
 from ..._keeper.rendezvous import Unavailable
 from ..._units import format_list, format_size
 from . import plain_text
+from .runs import shown_titles
 
 _COLUMNS = ("workspace", "process", "size", "entries", "attached")
 
@@ -14,7 +15,7 @@ _COLUMNS = ("workspace", "process", "size", "entries", "attached")
 def _row(workspace: HeldWorkspace, own_name: str | None) -> tuple[str, ...]:
     process = "waiting" if workspace.pid is None else str(workspace.pid)
     nbytes = sum(block["size"] for block in workspace.memory_blocks().values())
-    names = [descriptions.outline_of(record).name for record in workspace.arrays]
+    names = shown_titles(descriptions.outline_of(record).name for record in workspace.arrays)
     loans = [f"{loan.name} by {loan.reader}" for loan in map(lending.loan_from, workspace.loans)]
     process += " (this one)" if workspace.name == own_name and workspace.pid is not None else ""
     return workspace.name, process, format_size(nbytes), format_list(names, 8), format_list(loans, 3)
