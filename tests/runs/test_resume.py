@@ -301,11 +301,19 @@ def test_an_iterable_that_gives_other_items_is_not_passed_over_silently(sh):
     [
         ("items = (i for i in range(9))", "for i in items: tick()", "items is an iterator that cannot be saved"),
         ("", "it = (i for i in range(9))\nfor _ in range(9): tick(); next(it)", "it is an iterator that cannot"),
-        ("", "for i in range(9):\n    tick()\n    box = [threading.Lock()]", "box[0] is a lock, which cannot be stored"),
+        (
+            "",
+            "for i in range(9):\n    tick()\n    box = [threading.Lock()]",
+            "box[0] is a lock, which cannot be stored",
+        ),
         ("box = [threading.Lock()]", "for i in range(9): tick(); box.append(i)", "box[0] is a lock"),
         ("", "with open('a.txt', 'w') as f:\n    for i in range(9): tick()", "is open for overwriting round a loop"),
         ("f = open('a.txt', 'w')", "for i in range(9): tick(); f.write('.')", "f is open for overwriting"),
-        ("", "for i in range(9):\n    try:\n        for j in 'ab': tick(); box = [threading.Lock()]\n    except Exception: pass", "box[0]"),
+        (
+            "",
+            "for i in range(9):\n    try:\n        for j in 'ab': tick(); box = [threading.Lock()]\n    except Exception: pass",
+            "box[0]",
+        ),
     ],
 )
 def test_what_could_not_be_resumed_is_refused_at_once(sh, above, body, message):

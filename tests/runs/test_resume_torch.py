@@ -110,7 +110,10 @@ def test_kills_change_nothing(forked, loader, body):
 @pytest.mark.parametrize(("workers", "most_loads"), [(0, 3), (2, 3 + 4 + 1)])
 def test_batches_that_are_passed_over_are_not_loaded(forked, lab, workers, most_loads):
     loader = f"DataLoader(Plain(), 1, shuffle=True, num_workers={workers})"
-    cells = SETUP.format(loader=loader), "%%gpu resume training\nfor x, y in tqdm(loader, disable=True): tick(); losses.append(x.sum().item())"
+    cells = (
+        SETUP.format(loader=loader),
+        "%%gpu resume training\nfor x, y in tqdm(loader, disable=True): tick(); losses.append(x.sum().item())",
+    )
     expected = plainly(forked, *cells)
     run_all(forked, *cells, kill_at=22)
     (lab.directory / "loads").unlink()
@@ -144,7 +147,10 @@ def test_restore_alone_gives_the_last_save_after_a_crash(forked):
     cells = SETUP.format(loader=SHUFFLED), f"%%gpu resume training\n{EPOCHS}"
     run_all(forked, *cells, kill_at=9)
     assert "from the run training" in forked.run(DEFINITIONS, "%gpu restore")
-    assert forked.value("len(losses), int(opt.state[model[0].weight]['step']), int(model[1].num_batches_tracked)") == (8,) * 3
+    assert (
+        forked.value("len(losses), int(opt.state[model[0].weight]['step']), int(model[1].num_batches_tracked)")
+        == (8,) * 3
+    )
 
 
 def test_persistent_workers_are_refused(forked):
