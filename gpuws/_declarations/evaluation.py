@@ -137,7 +137,7 @@ class Evaluator:
         except MemoryError as error:
             raise out_of_memory(
                 f"{entry.name} could not be made again as it is, and there is no room to set it aside. So it was "
-                f"not rebuilt. --once keeps it; --fresh gives it up. {error}"
+                f"not rebuilt. --once keeps it; --fresh discards it. {error}"
             ) from None
         return f"the earlier {entry.name} is set aside: %gpu rollback --label {as_word(label)}"
 

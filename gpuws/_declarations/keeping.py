@@ -44,7 +44,7 @@ def _require_replaceable(entry: Entry) -> None:
         raise Error(
             f"An earlier {entry.name} is waiting from before the restart, and keeping this variable would discard "
             f"it. %gpu restore {as_word(entry.name)} binds it in place of the variable, and "
-            f"%gpu free {as_word(entry.name)} gives it up; "
+            f"%gpu free {as_word(entry.name)} discards it; "
             "or rename the variable."
         )
 
@@ -192,7 +192,7 @@ class Keeping:
         require_same_module(old, "__main__")
         name = old.name
         if old.is_waiting and not self._is_recorded_as(old, value):
-            raise Error(f"an earlier one is waiting. %gpu restore {name} binds that, and %gpu free {name} gives it up")
+            raise Error(f"an earlier one is waiting. %gpu restore {name} binds that, and %gpu free {name} discards it")
         holds_data = any(member.layout.nbytes > _WIDEST_NUMBER for member in old.members)
         if old.kept and holds_data and type(value) in SCALARS:  # As after `model = None`, or a loop over `x`.
             raise Error(f"it would replace the data that is kept under this name. %gpu free {name} gives that up")

@@ -118,7 +118,7 @@ class Reuser:
         was_checked = entry.is_waiting and entry.rescued and not entry.kept and not entry.is_object
         may_be_modified = moves or (declaration.namespace is not None and not was_checked)
         modified = may_be_modified and self._contents.is_modified(entry)
-        notes = ["modified; --fresh resets", *notes] if modified else notes
+        notes = ["modified since it was declared", *notes] if modified else notes
         if entry.spread:
             notes += self._cluster().mend(entry.name, entry.spread)
             if entry.out_of_date == OutOfDate(CAME_OUT_DIFFERENTLY):

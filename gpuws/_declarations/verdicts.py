@@ -139,7 +139,7 @@ class Judge:
         astray = [*draws.out_of_step, *draws.unfollowed]
         other_draw = f"{listed(astray)} would draw other numbers" if astray else None
         other_draw = f"{listed(draws.newly_seeded)} now has a seed" if draws.newly_seeded else other_draw
-        notes = ["earlier random draw; --fresh draws again"] if other_draw or draws.elsewhere else []
+        notes = ["keeps its earlier random numbers"] if other_draw or draws.elsewhere else []
         notes += [f"{unchecked} not checked"] if unchecked else []
         return Verdict(None, doubt, other_draw, tuple(notes))
 

@@ -49,7 +49,7 @@ class Contents:
             name = entry.name
             raise Error(
                 f"{name} cannot be reattached, and goes on waiting. {error} %gpu save {as_word(name)} FILE.safetensors "
-                f"saves its buffers as they are; %gpu free {as_word(name)} gives it up."
+                f"saves its buffers as they are; %gpu free {as_word(name)} discards it."
             ) from None
         self._store.set_value(entry, value, containers)
 

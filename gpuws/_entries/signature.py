@@ -45,7 +45,8 @@ class Signature(NamedTuple):
             more, given = stored.get("more_of_inputs", {}), stored.get("as_given") or {}
             inputs = {key: _released(*parts, *more.get(key, ())) for key, parts in stored["inputs"].items()}
             fields["inputs"] = {key: each._replace(as_given=given.get(key, "")) for key, each in inputs.items()}
-        return msgspec.convert([fields.get(name) for name in cls._fields], cls)
+        signature: Signature = msgspec.convert([fields.get(name) for name in cls._fields], cls)
+        return signature
 
 
 def _released(

@@ -22,9 +22,11 @@ from . import history, jupyter_kernel
 from .callers import notebook_frames
 from .cell_text import all_names, names_in_reach, used_names
 from .out_of_memory import explain_and_release
+from .rebinding import RebindingNotices
 from .sweeper import Sweeper
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 5.0
+_WAYS_ON = "Run All or %gpu restore brings it back; %gpu free --all discards it."
 _OWN_THREAD_PACKAGES = re.compile(r"(ipykernel|IPython|zmq|debugpy|_?pydevd?\w*|prompt_toolkit)(\.|$)")
 
 
@@ -35,8 +37,9 @@ class Notebook(Frontend):
         self._runtime = runtime
         self._store = runtime.store
         self._hidden = history.HistoryReleaser(shell, runtime.surroundings)
+        notices = RebindingNotices(self._tell_of_rebinding)
         self._sweeper = Sweeper(
-            runtime.settings, runtime.store, runtime.why, runtime.surroundings, shell.user_ns, self._hidden, self.say
+            runtime.settings, runtime.store, runtime.why, runtime.surroundings, shell.user_ns, self._hidden, notices
         )
         self._shown = history.ShownVariables(shell)
         self._unsaid: deque[str] = deque()
@@ -84,22 +87,17 @@ class Notebook(Frontend):
     def _tell_of_waiting(self) -> None:
         waiting = [entry for entry in self._store.current() if entry.is_waiting]
         if stored := list(filter(self._store.is_on_disk, waiting)):
-            self.say(
-                f"{format_list([entry.name for entry in stored])}: {format_size(sum(e.nbytes() for e in stored))} "
-                "waiting on disk. Run the declarations again or %gpu restore; %gpu free --all gives it up."
-            )
+            names, nbytes = format_list([entry.name for entry in stored]), sum(entry.nbytes() for entry in stored)
+            self.say(f"{names}: {format_size(nbytes)} waiting on disk. {_WAYS_ON}")
         if not (waiting := [entry for entry in waiting if not self._store.is_on_disk(entry)]):
             return
         marks = [" (on a cluster)" if entry.spread else " (rescued)" if entry.rescued else "" for entry in waiting]
         names = format_list([entry.name + mark for entry, mark in zip(waiting, marks, strict=True)])
-        deadlines = [entry.expires for entry in waiting if entry.expires is not None]
-        until = f"until {format_moment(min(deadlines))}" if deadlines else "for as long as this kernel runs"
-        until += " (kept ones for longer)" if deadlines and len(deadlines) < len(waiting) else ""
+        size = format_size(sum(entry.nbytes() for entry in waiting))
         here = " here" if any(entry.spread for entry in waiting) else ""
-        self.say(
-            f"{names}: {format_size(sum(entry.nbytes() for entry in waiting))}{here} waiting {until}. "
-            "Run the declarations again or %gpu restore; %gpu free --all gives it up."
-        )
+        deadlines = [entry.expires for entry in waiting if entry.expires is not None]
+        until = f" What is not kept is dropped at {format_moment(min(deadlines))}." if deadlines else ""
+        self.say(f"{names}: {size}{here} waiting from before the restart. {_WAYS_ON}{until}")
 
     def _tell_of_runs(self) -> None:
         remedies = {"finished": "Its cell puts the results back", "cut short": "Its cell goes on from there"}
@@ -114,6 +112,10 @@ class Notebook(Frontend):
             self.say(f"{plain_text.checkpoint_text(describe_checkpoint(copies[-1]))}. %gpu rollback goes back to it.")
         for line in on_disk.offers(self._runtime.settings, self._store):
             self.say(printable(line))
+
+    def _tell_of_rebinding(self, text: str) -> None:
+        if not self._runtime.training.is_in_resume_cell:  # There the run holds the new value.
+            self.say(text)
 
     def _before_cell(self, info: Any) -> None:
         self._cell_thread = threading.get_ident()

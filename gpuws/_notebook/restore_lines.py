@@ -16,7 +16,7 @@ def restore(ws: GPUWorkspace, runtime: Runtime, namespace: Namespace, names: lis
     current = {entry.name: entry for entry in runtime.store.current()}
     for name in list(restored)[:MOST_LINES]:
         is_doubtful = current[name].rescued and not current[name].is_object
-        status = "reattached (rescued, possibly half-written)" if is_doubtful else "reattached"
+        status = "reattached to its variable" + (" (rescued, possibly half-written)" if is_doubtful else "")
         notes = runtime.recovery.notes_for(current[name]) if name not in live or as_crashed else ()
         runtime.store.set_crash_note(current[name], None)
         if name in live:

@@ -48,7 +48,7 @@ class Sweeper:
         scope: SearchScope,
         namespace: Namespace,
         hidden: HistoryReleaser,
-        say: Callable[[str], None],
+        notices: RebindingNotices,
     ) -> None:
         self._settings = settings
         self._store = store
@@ -56,7 +56,7 @@ class Sweeper:
         self._scope = scope
         self._namespace = namespace
         self._hidden = hidden
-        self._notices = RebindingNotices(say)
+        self._notices = notices
         self._variables = NamespaceWatch(namespace)
         self._lock = threading.RLock()
         renew_at_fork(self, "_lock")

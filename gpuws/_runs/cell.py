@@ -214,7 +214,7 @@ class Cell:
         for node in reversed(self._way_to(self.statements[loop])):
             block = self._places[node].block
             if isinstance(node, _LOOPS) and node in round_again:
-                ahead.append(_changed(node, iter=ast.Constant(())) if isinstance(node, ast.For) else node)
+                ahead.append(_changed(node, iter=ast.Tuple([], ast.Load())) if isinstance(node, ast.For) else node)
             ahead += block[block.index(node) + 1 :]
         return flow_of(ahead, loops_run=False).reads
 

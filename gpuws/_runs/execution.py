@@ -253,10 +253,8 @@ class Execution:
             for each in headers
         }
         counts = {each.number: each.first.count + (each.number == loop) for each in headers}
-        where = ", ".join(
-            f"{f'iteration {counts[number]:,} of ' if number in counts else ''}line {self._cell.statements[number].lineno}"
-            for number in self._cell.loops_round(loop)
-        )
+        lines = {number: f"line {self._cell.statements[number].lineno}" for number in self._cell.loops_round(loop)}
+        where = ", ".join(f"iteration {counts[n]:,} of {line}" if n in counts else line for n, line in lines.items())
         extras = {HEADERS: stored, DEFINITIONS: self._definitions}
         if is_saved := self._saves.save(self._place(loop, headers), where, extras, self._copies(headers), wait):
             self._saves.drop_headers(in_use=self._copies(self._open.values()))
@@ -304,8 +302,8 @@ class Execution:
             path = trainers.write_checkpoint(trainer, state, self._cleanup.enter_context(tempfile.TemporaryDirectory()))
         elif was_used:
             raise Error(
-                "The run starts over, but this trainer has trained in it already, and its optimizer and counters cannot "
-                "be put back. Run the cell that makes the trainer again, and then this one."
+                "The run starts over, but this trainer has trained in it already, and its optimizer and counters "
+                "cannot be put back. Run the cell that makes the trainer again, and then this one."
             )
 
         def offer(step: int, state: Callable[[], trainers.State]) -> None:

@@ -229,7 +229,7 @@ class _Replayed(Iterator[Any]):
 
 
 def _own_state(value: Any) -> Any:
-    """What `state_dict` says of an iterable's position. A module's tells of its weights, and a plain loader has none."""
+    """What `state_dict` says of an iterable's position. A module's is of its weights, and a plain loader has none."""
     if modules.is_module(value) or not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
         return None
     is_accelerates = is_loader(value) and not getattr(value, "use_stateful_dataloader", True)

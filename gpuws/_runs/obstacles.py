@@ -76,8 +76,8 @@ def refuse_cudnn_dropout(values: Mapping[str, Any]) -> None:
             is_dropping = torch and isinstance(layer, torch.nn.RNNBase) and layer.dropout and layer.num_layers > 1
             if is_dropping and layer.training and any(weight.is_cuda for weight in layer.parameters()):
                 raise Error(
-                    f"The {type(layer).__name__} in {name} has its dropout drawn by cuDNN, whose random state cannot be "
-                    "saved. Stack single layers with nn.Dropout between them, or set torch.backends.cudnn.enabled = "
+                    f"The {type(layer).__name__} in {name} has its dropout drawn by cuDNN, whose random state cannot "
+                    "be saved. Stack single layers with nn.Dropout between them, or set torch.backends.cudnn.enabled = "
                     "False in a cell above."
                 )
 

@@ -1,7 +1,7 @@
 """The objects that a run's variables held when it began.
 
-A cell may change a list and then bind its name to another, while a second variable still holds the first. So an original
-is saved too, under a name of its own, for as long as anything else holds it. Nothing is kept alive for that.
+A cell may change a list and then bind its name to another, while a second variable still holds the first. So an
+original is saved too, under a name of its own, for as long as anything else holds it. Nothing is kept alive for that.
 """
 
 import sys

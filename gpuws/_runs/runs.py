@@ -20,8 +20,9 @@ from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
 from .._saved.saved import with_sharers_among
 from .._units import format_age, format_list, is_name
+from .._values.adapters.modules import is_trainer
 from .._values.skeleton import Unstorable
-from . import obstacles, trainers
+from . import obstacles
 from .attempts import Attempt, Save, Start, all_attempts, as_notes
 from .cell import Cell
 from .changes import Changes
@@ -295,7 +296,7 @@ class Runs:
             self._apply(attempt, WayBack(attempt, last, cell, self._variables, False), self._inputs_of(cell), names)
 
     def follow_trainer(self, trainer: object) -> str | None:
-        if not trainers.is_trainer(trainer):
+        if not is_trainer(trainer):
             raise Error(f"gpuws.resume takes a Trainer of transformers or Lightning, not a {type(trainer).__name__}.")
         if self._running is None:
             raise Error("gpuws.resume works only within a run. Make %%gpu resume NAME the first line of this cell.")
@@ -335,6 +336,16 @@ class Runs:
         self._variables.originals.forget(name)
         return f"freed the run {name}" + ("" if is_last else ". Its last finished one is still set aside")
 
+    def undo_all(self) -> None:
+        """Call before all entries and checkpoints are freed. Ordinary variables go back to how the runs found them."""
+        if self._running is not None:
+            raise Error("Runs cannot be freed from within a resume cell.")
+        for attempt in reversed(self._in_order()):
+            with contextlib.suppress(_UNREADABLE):
+                if (holders := self._changes.holders(attempt)).as_left and not holders.altered:
+                    self._changes.undo(attempt, holders)
+            self._variables.originals.forget(attempt.name)
+
     def accept(self, name: str) -> str:
         """Put a run's changes back, and have the next execution of its cell take it as it is."""
         attempt = all_attempts(self._checkpoints)[name][0]
@@ -348,7 +359,7 @@ class Runs:
         self._put_back(attempt, None)
         del held
         attempt.update(is_accepted=True)
-        return f"restored the run {name}, as at {newest.where}"
+        return f"accepted the run {name} as it is, and put back its changes up to {newest.where}"
 
     def before_restoring(self, names: Sequence[str]) -> None:
         """What a crash has left of a run's changes is of no one moment. Its last save takes its place."""
@@ -377,7 +388,7 @@ class Runs:
                 self._put_back(attempt, wanted | as_left - barred)
                 del held
                 put_back |= wanted
-                said.append(f"from the run {attempt.name}: {format_list(sorted(wanted), 8)}")
+                said.append(f"put back from the run {attempt.name}: {format_list(sorted(wanted), 8)}")
         return said
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .._declarations.cell_inputs import CellInputs
 from .._errors import Error
 from .._process import identity
+from .._values.adapters.modules import is_trainer
 from .._values.skeleton import Unstorable, take_apart
 from . import obstacles, trainers
 from .cell import HANDLE, Cell, overwriting_refusal
@@ -60,7 +61,7 @@ class Selection:
 
     def _with_parts(self, values: dict[str, Any]) -> dict[str, Any]:
         parts = {f"{name}.{key}": part for name in values for key, part in trainers.parts_of(values[name]).items()}
-        return {name: value for name, value in values.items() if not trainers.is_trainer(value)} | parts
+        return {name: value for name, value in values.items() if not is_trainer(value)} | parts
 
     def _savable(self, values: dict[str, Any]) -> Iterator[str]:
         for name, value in self._with_parts(values).items():
@@ -94,17 +95,13 @@ class Selection:
         cell, rebound = self._cell, self.rebound()
         needed = set() if place.loop is None else cell.needed_after(place.loop)
         originals = self._variables.originals.still_held(self._run, rebound)
-        every = (
-            self._variables.values(
-                sorted(self._reached | rebound | self.earlier - set(filter(is_original, self.earlier)))
-            )
-            | originals
-        )
+        earlier = {name for name in self.earlier if not is_original(name)}
+        every = self._variables.values(sorted(self._reached | rebound | earlier)) | originals
         values, tools = dict[str, Any](), dict[str, Any]()
         for name, value in every.items():
             is_new = name in rebound
             is_spent = name in cell.temporaries and (name in place.bound_again or name not in needed)
-            if obstacles.is_tool(value) or trainers.is_trainer(value):
+            if obstacles.is_tool(value) or is_trainer(value):
                 tools |= {name: value} if is_new or name in self._reached else {}
             elif (
                 self.definitions.get(name, every) is value
@@ -115,7 +112,7 @@ class Selection:
             elif not (obstacles.is_closed(value) or (is_spent and not can_store(value))):
                 values[name] = value
         remade = [self._remaking(name, tools[name], place, needed) for name in tools.keys() & rebound]
-        values |= self._with_parts({name: tool for name, tool in tools.items() if trainers.is_trainer(tool)})
+        values |= self._with_parts({name: tool for name, tool in tools.items() if is_trainer(tool)})
         return Selected(values, sorted(n for n in remade if n is not None), self._settled(tools, place))
 
     def _remaking(self, name: str, tool: Any, place: Place, needed: set[str]) -> int | None:

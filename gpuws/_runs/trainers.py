@@ -33,10 +33,6 @@ def _lightning_of(value: object) -> Any:
     return sys.modules.get(next(names, ""))
 
 
-def is_trainer(value: object) -> bool:
-    return _is_hugging_faces(value) or _lightning_of(value) is not None
-
-
 def parts_of(value: Any) -> dict[str, Any]:
     """What later cells need of a trainer. Lightning's is given its model only by `fit`."""
     return {"model": value.model, "state": value.state} if _is_hugging_faces(value) else {}

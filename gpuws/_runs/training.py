@@ -80,6 +80,10 @@ class Training:
         self._cell = _Cell(tuple(keys), bool(is_resumable))
         self.follow()
 
+    @property
+    def is_in_resume_cell(self) -> bool:
+        return self._cell is not None and self._cell.is_resumable
+
     def follow(self) -> None:
         """Call when the running cell may have kept something, or freed it."""
         if self._cell is not None:

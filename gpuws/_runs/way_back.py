@@ -1,8 +1,9 @@
 """Bringing the notebook back to a run's last save.
 
-The cell's imports and definitions run first, since the variables may be of its classes. Then the variables are put back.
-Each header on the way into the loop is then evaluated as it first was: what it read is put back to that earlier moment,
-and so is the random state. At the loop, all of that is put back to the save once more, and the random state comes last.
+The cell's imports and definitions run first, since the variables may be of its classes. Then the variables are put
+back. Each header on the way into the loop is then evaluated as it first was: what it read is put back to that earlier
+moment, and so is the random state. At the loop, all of that is put back to the save once more, and the random state
+comes last.
 """
 
 import contextlib
@@ -158,9 +159,9 @@ class WayBack:
         except OtherItems:
             name = self._attempt.name
             raise Error(
-                f"The iterable of {setting.title} does not give the items that it gave before, so the run {name} cannot "
-                "go on exactly. It may draw from a generator with no seed, or depend on what the loop changes. Run one "
-                "of these once, and then this again:\n"
+                f"The iterable of {setting.title} does not give the items that it gave before, so the run {name} "
+                "cannot go on exactly. It may draw from a generator with no seed, or depend on what the loop changes. "
+                "Run one of these once, and then this again:\n"
                 f"    %gpu free {name}  # Start over.\n"
                 f"    %gpu restore {name}  # Pass over as many items, whatever they are."
             ) from None

@@ -283,7 +283,8 @@ class Checkpoints:
     def _newest_with(self, names: Sequence[object]) -> Checkpoint:
         """What gpuws has set aside is brought back only by its label."""
         every = [checkpoint for checkpoint in self.all() if not checkpoint.is_automatic]
-        if not (own := [checkpoint for checkpoint in every if not checkpoint.label.endswith(SET_ASIDE)]):
+        own = [checkpoint for checkpoint in every if not checkpoint.label.endswith(SET_ASIDE)]
+        if not own:
             remedy = f"--label {as_word(every[-1].label)} gives what was set aside. " if every else ""
             raise Error(f"There is no checkpoint to go back to. {remedy}%gpu checkpoint takes one.")
         for each in reversed(own):

@@ -207,7 +207,7 @@ class WorkOnDisk(Disk):
         except (Error, MemoryError) as error:
             message = (
                 f"{entry.title} is waiting on disk, and could not be brought back. {error}\n"
-                f"It goes on waiting; {free_line(entry)} gives it up."
+                f"It goes on waiting; {free_line(entry)} discards it."
             )
             raise (out_of_memory if isinstance(error, MemoryError) else Error)(message) from None
         if memories:  # With no buffers, the process that wrote it could not tell which backend it was from.

@@ -225,6 +225,8 @@ def _find_fault(value: object, label: str, latest: int, cause: str) -> tuple[str
             if visit.error:
                 break
     remedy = "Make it again when it is needed" if path == label else "Remove it, or leave it out in __getstate__"
+    if modules.is_trainer(value):
+        remedy = "Keep only its model, and train in a %%gpu resume cell with gpuws.resume(trainer) as the checkpoint"
     return f"{path} is a {kind.__name__}, which cannot be stored ({' '.join(cause.split()):.200}). {remedy}.", path
 
 

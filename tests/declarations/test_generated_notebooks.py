@@ -20,6 +20,6 @@ def test_nothing_is_stale_or_rebuilt_for_nothing(lab):
     found, stderr = trials(lab, "--count", count, "--jobs", 2)
     assert (found["stale"], found["notebooks"]) == (0, count), (found["problems"], stderr)
     assert found["needless"] <= 0.02 * found["rebuilt"], found["problems"]  # Two changes may cancel by chance.
-    outcomes = ("rebuilt", "reused", "reattached", "asked", "set aside", "modified", "earlier random draw")
+    outcomes = ("rebuilt", "reused", "reattached", "asked", "set aside", "modified", "earlier random numbers")
     assert all(found[outcome] for outcome in outcomes)
     assert found["equal"] > 0.7 * found["compared"]  # Otherwise excuses would hide most of what could go wrong.

@@ -26,7 +26,7 @@ def test_a_library_outside_site_packages_is_not_followed_as_the_users_code(lab, 
     assert kernel.value("pandas.__file__").startswith(str(target))
     assert kernel.value("logic_digest.cache_info().currsize") == 0  # None of its functions was read.
     kernel.restart()
-    assert status(kernel.run(PRELUDE, setup, line)) == "reattached (modified; --fresh resets)"
+    assert status(kernel.run(PRELUDE, setup, line)) == "reattached (modified since it was declared)"
 
 
 def test_the_users_module_beside_installed_ones_is_still_followed(sh, tmp_path):

@@ -35,7 +35,7 @@ ON_THE_DEVICE = {
     "torch.cuda": Source("torch", "torch.manual_seed({})", "torch.randn(3, device='cuda')"),
     "torch.cuda variable": Source("torch", CUDA_GENERATOR, "torch.rand(3, device='cuda', generator=rng)", True),
 }
-EARLIER_DRAW = "reused (earlier random draw; --fresh draws again)"
+EARLIER_DRAW = "reused (keeps its earlier random numbers)"
 
 
 def status(line):
@@ -139,7 +139,7 @@ def test_a_seed_that_is_set_later_rebuilds_only_what_no_work_rests_on(lab):
     kernel.run(cell, "%gpu --keep model = data * 2", "trained += 1; model += 1; np.random.seed(42)")
     said = list(map(status, kernel.run(cell, "np.random.seed(42)", cell).splitlines()))
     assert said[0].startswith("reused (modified") and said[1] == EARLIER_DRAW
-    assert kernel.run("%gpu --keep model = data * 2").endswith("reused (modified; --fresh resets)")
+    assert kernel.run("%gpu --keep model = data * 2").endswith("reused (modified since it was declared)")
     kernel.restart()
     kernel.run(PRELUDE, "%gpu free --all", "%gpu x = np.random.rand(3)")
     assert (

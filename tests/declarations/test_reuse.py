@@ -232,7 +232,9 @@ def test_what_cannot_be_compared_rebuilds_unless_there_is_work(sh):
     sh.run("class Frame:\n    def __reduce__(self): raise TypeError\n    def values(self): return xp.ones(2)")
     sh.run("df = Frame()", "%gpu --keep x = df.values()")
     assert status(sh.run("%gpu x = df.values()")) == "rebuilt (df cannot be compared)"
-    assert status(sh.run("x += 1", "%gpu x = df.values()")) == "reused (modified; --fresh resets) (df not checked)"
+    assert (
+        status(sh.run("x += 1", "%gpu x = df.values()")) == "reused (modified since it was declared) (df not checked)"
+    )
     assert "not rebuilt (df changed)" in sh.run("df.rows = 3") + sh.refusal("%gpu x = df.values()")
     sh.run("numbers = (i for i in range(9))", *["%gpu y = next(numbers)"] * 2)
     assert sh.value("int(y)") == 1
@@ -317,7 +319,7 @@ def test_an_input_that_is_no_longer_defined_is_ignored(sh):
 
 def test_writes_survive_and_are_reported(sh):
     sh.run("%gpu x = xp.zeros(3)", "x[1] = 5")
-    assert status(sh.run("%gpu x = xp.zeros(3)")) == "reused (modified; --fresh resets)"
+    assert status(sh.run("%gpu x = xp.zeros(3)")) == "reused (modified since it was declared)"
     assert sh.value("x.tolist()") == [0, 5, 0]
 
 
@@ -406,7 +408,7 @@ def test_items_assigned_in_a_kept_dict_are_not_lost(sh, update):
     declaration = "%gpu --keep p = {'a': xp.zeros(1), 'b': xp.zeros(1)}"
     assert "%gpu keep p" in sh.run(declaration, update)
     contents = sh.value("{key: a.tolist() for key, a in p.items()}")
-    assert status(sh.run(declaration)) == "reused (modified; --fresh resets)"
+    assert status(sh.run(declaration)) == "reused (modified since it was declared)"
     assert "has been modified" in sh.refusal("%gpu p = {'other': [1]}")
     sh.run("%gpu keep p", "del p")
     assert sh.value("{key: a.tolist() for key, a in ws['p'].items()}") == contents
@@ -434,7 +436,7 @@ def test_plain_rebinding_of_a_kept_array_is_explained_once(sh):
     assert sh.run("u = u + 1") == ""
     assert sh.value("ws['u'].tolist()") == [0, 0]
     sh.run("%gpu keep u")
-    assert status(sh.run("%gpu --keep u = xp.zeros(2)")) == "reused (modified; --fresh resets)"
+    assert status(sh.run("%gpu --keep u = xp.zeros(2)")) == "reused (modified since it was declared)"
     assert sh.value("(u.tolist(), u is ws['u'])") == ([2, 2], True)
 
 
@@ -452,7 +454,7 @@ def test_a_dict_is_one_entry(sh):
     declaration = "%gpu w = {'a': xp.ones(3), 0: np.zeros((2, 2), 'f4')}"
     assert sh.run(declaration) == "w  2 arrays  40 B  created"
     sh.run("before = w; w['a'] += 1")
-    assert status(sh.run(declaration)) == "reused (modified; --fresh resets)"
+    assert status(sh.run(declaration)) == "reused (modified since it was declared)"
     assert sh.value("(w is before, type(w) is dict, list(w), list(ws))") == (True, True, ["a", 0], ["w"])
     assert status(sh.run("del w['a']", declaration)) == "rebuilt (a member of w was dropped)"
 

@@ -79,7 +79,7 @@ def test_every_kind_of_change_can_be_accepted(sh, change, line):
     sh.run("np.save('a.npy', np.ones(2)); scale = xp.ones(1)\ndef make(): return xp.load('a.npy') * scale")
     sh.run("%gpu --keep x = make()", "x += 1", change)
     sh.run(answers(sh.refusal(f"%gpu x = {line}"))[1], f"%gpu x = {line}")
-    assert status(sh.run(f"%gpu x = {line}")) == "reused (modified; --fresh resets)"
+    assert status(sh.run(f"%gpu x = {line}")) == "reused (modified since it was declared)"
     assert sh.value("x.tolist()") == [2, 2]
 
 
@@ -222,7 +222,7 @@ def warmed(net): net.first = net().item(); return net
 
 def test_an_edit_to_a_method_changes_only_the_entries_whose_evaluation_called_it(nb):
     nb.run(NET.format(2), "%gpu --keep net = Net()", "%gpu --keep warm = warmed(Net())", "net.w.data += 1")
-    assert status(nb.run(NET.format(3), "%gpu net = Net()")) == "reused (modified; --fresh resets)"
+    assert status(nb.run(NET.format(3), "%gpu net = Net()")) == "reused (modified since it was declared)"
     assert status(nb.run("%gpu warm = warmed(Net())")) == "rebuilt (Net changed)"
     assert nb.value("(net().item(), warm.first)") == (6, 3)
     assert status(nb.run("%gpu warm = warmed(Net())")) == "reused"

@@ -74,7 +74,7 @@ def test_it_is_reused_until_its_expression_changes_and_goes_with_its_variable(nb
     nb.run(MODEL, "first = id(model)")
     assert "modified" not in nb.run(MODEL) and nb.value("id(model) == first and type(model) is nn.Sequential")
     nb.run("train(model, torch.optim.SGD(model.parameters(), 0.1));")
-    assert "reused (modified; --fresh resets)" in nb.run(MODEL)
+    assert "reused (modified since it was declared)" in nb.run(MODEL)
     assert nb.run("%gpu model = mlp(32)").endswith("rebuilt (expression changed)")
     nb.run("model", "del model")
     assert nb.value("(settled().device_bytes, ws.snapshot().arrays)") == (0, ())
@@ -288,7 +288,7 @@ def test_a_move_that_is_interrupted_leaves_a_whole_object_and_can_be_finished(nb
 
 def test_run_all_after_training_reuses_model_and_optimizer(nb):
     nb.run(MODEL, OPTIMIZER, "train(model, opt); model.eval(); ids = id(model), id(opt)")
-    assert all("reused (modified; --fresh resets)" in nb.run(line) for line in (MODEL, OPTIMIZER))
+    assert all("reused (modified since it was declared)" in nb.run(line) for line in (MODEL, OPTIMIZER))
     assert nb.value("ids == (id(model), id(opt)) and row('opt').shared_bytes == row('model').nbytes == size(model)")
 
 
@@ -354,8 +354,8 @@ def test_parameter_groups_count_as_they_were_written_and_not_as_the_optimizer_le
     groups = "groups = [{'params': list(model[0].parameters()), 'lr': 0.1}, {'params': list(model[2].parameters())}]"
     line = "%gpu --keep opt = torch.optim.AdamW(groups)"
     nb.run(MODEL, groups, line, "train(model, opt, 2, torch.optim.lr_scheduler.StepLR(opt, 1));")
-    assert nb.run(line).endswith("reused (modified; --fresh resets)")
-    assert nb.run(MODEL, groups, line).endswith("reused (modified; --fresh resets)")
+    assert nb.run(line).endswith("reused (modified since it was declared)")
+    assert nb.run(MODEL, groups, line).endswith("reused (modified since it was declared)")
     assert "not rebuilt (groups changed)" in nb.run(groups.replace("0.1", "0.2")) + nb.refusal(line)
 
 
@@ -371,7 +371,7 @@ def test_an_object_that_contains_another_entry_is_reused_whatever_happens_within
     nb.run("class State:\n    def __init__(self): self.values, self.step = xp.zeros(999), 0")
     lines = ["%gpu state = State()", "%gpu --keep job = {'state': state, 'name': 'first'}"]
     nb.run(*lines, "state.values = state.values + 1; state.step += 1; job['done'] = True")
-    assert nb.run(*lines).endswith("reused (modified; --fresh resets)") and nb.value("job['state'] is state")
+    assert nb.run(*lines).endswith("reused (modified since it was declared)") and nb.value("job['state'] is state")
     assert "kept and has been modified" in nb.run("%gpu --fresh state = State()") + nb.refusal(lines[1])
 
 

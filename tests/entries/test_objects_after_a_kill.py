@@ -366,7 +366,7 @@ def test_what_the_last_cell_was_using_says_that_it_may_be_torn(story):
 
 def test_an_object_that_was_not_kept_is_rescued(story):
     story.require("torn")
-    assert "reattached (modified; --fresh resets)" in story.k.run("%gpu unkept = mlp()")
+    assert "reattached (modified since it was declared)" in story.k.run("%gpu unkept = mlp()")
     assert story.k.value("total(unkept(X))") == story.probes["unkept"]
 
 

@@ -1,4 +1,7 @@
-"""Has a resume cell save, and be cut short, at chosen steps. Cells call the builtin `tick()`, which gpuws cannot see into."""
+"""Has a resume cell save, and be cut short, at chosen steps.
+
+Cells call the builtin `tick()`, which gpuws cannot see into.
+"""
 
 import builtins
 import os

@@ -32,7 +32,7 @@ from shell import Shell
 import gpuws
 import gpuws._notebook.extension
 
-OUTCOMES = ("created", "rebuilt", "reused", "reattached", "asked", "set aside", "modified", "earlier random draw")
+OUTCOMES = ("created", "rebuilt", "reused", "reattached", "asked", "set aside", "modified", "earlier random numbers")
 HELD_OBJECTS = {"held": lambda held: held.run(), "net": lambda net: net.weight}
 GENERATORS = {"np.random", "random", "rng", "torch"}
 
@@ -148,7 +148,11 @@ def judge(steps, plain, ours):
             differing |= unequal | GENERATORS
         if action != "run":
             continue
-        name, is_excused, is_earlier_draw = cell.declares, bool(cell.reads & differing), "earlier random draw" in said
+        name, is_excused, is_earlier_draw = (
+            cell.declares,
+            bool(cell.reads & differing),
+            "earlier random numbers" in said,
+        )
         if name is None:
             has_writes |= bool(cell.writes & cell.reads & as_built.keys())
         else:

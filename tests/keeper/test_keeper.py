@@ -70,14 +70,15 @@ def test_a_crash_rescues_arrays_and_a_modified_one_needs_a_decision(lab):
     k.run(MAKE, "%gpu clean = make(3)\n%gpu dirty = make(3)\n%gpu redo = make(3)\n%gpu gone = make(3)")
     k.run("dirty += 1; redo += 1; del gone")
     k.attempt("%gpu failed = make(3) + undefined")
-    assert "clean (rescued), dirty (rescued), redo (rescued): 9 B waiting until" in restarted(k, crash=True)
+    greeting = restarted(k, crash=True)
+    assert "clean (rescued), dirty (rescued), redo (rescued): 9 B waiting" in greeting and "is dropped at" in greeting
     assert k.run("%gpu ls").count("rescued, possibly half-written") == 3
     assert k.run("%gpu clean = make(3)") == "clean  (3,) uint8  3 B  reattached"
     for name in ("dirty", "redo"):
         message = k.refusal(f"%gpu {name} = make(3)")
         assert "half-written" in message and f"%gpu restore {name}" in message and f"%gpu free {name}" in message
     k.run("%gpu --fresh redo = make(3)", "%gpu restore")
-    assert k.run("%gpu dirty = make(3)").endswith("reused (modified; --fresh resets)")
+    assert k.run("%gpu dirty = make(3)").endswith("reused (modified since it was declared)")
     assert k.value("(dirty.tolist(), redo.tolist(), row('dirty').rescued)") == ([2] * 3, [1] * 3, True)
     k.run("del dirty")
     assert k.value("list(ws)") == ["clean", "redo"]

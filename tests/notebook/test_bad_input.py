@@ -115,7 +115,7 @@ def test_an_interrupted_declaration_leaves_the_old_array(k):
     k.finish(request, until="started")
     k.manager.signal_kernel(signal.SIGINT)
     assert k.finish(request).error == "KeyboardInterrupt"
-    assert k.run("%gpu x = xp.arange(3)").endswith("reused (modified; --fresh resets)")
+    assert k.run("%gpu x = xp.arange(3)").endswith("reused (modified since it was declared)")
 
 
 def test_a_refusal_can_be_caught(sh):

@@ -41,7 +41,7 @@ def test_every_kind_of_reload_keeps_arrays_errors_and_one_set_of_hooks(lab):
         f"{PURGE}\n%reload_ext gpuws",
         "gpuws.load_ipython_extension(get_ipython())",
     ):
-        assert k.run(reload, "%gpu x = xp.zeros(3)").endswith("reused (modified; --fresh resets)"), reload
+        assert k.run(reload, "%gpu x = xp.zeros(3)").endswith("reused (modified since it was declared)"), reload
         assert k.value("(address(x), gpuws.workspace() is ws, gpuws.Error is Error)") == (where, True, True)
         assert (k.value(HOOKS), k.value("ws.capacity")) == (hooks, 1 << 30)
         k.run("%gpu y = xp.ones(9)", "y", "del y", "try:\n    %gpu free y\nexcept Error:\n    pass")

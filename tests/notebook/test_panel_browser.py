@@ -176,7 +176,13 @@ def test_reload_restart_and_restore(notebook):
 def test_a_page_that_is_slow_to_start_it_is_late_but_live(notebook):
     notebook.page.evaluate("""() => {
         const timeout = AbortSignal.timeout;
-        AbortSignal.timeout = () => (AbortSignal.timeout = timeout).call(AbortSignal, 0);
+        AbortSignal.timeout = (ms) => {
+            if (ms !== 2000) return timeout.call(AbortSignal, ms);
+            AbortSignal.timeout = timeout;
+            const early = new AbortController();
+            queueMicrotask(() => early.abort());
+            return early.signal;
+        };
     }""")  # anywidget's 2 s run out at once, since throttling alone would not always take that long.
     notebook.clear()
     with notebook.throttled(3):

@@ -39,7 +39,7 @@ def test_the_tour_gives_the_same_temperatures_twice(lab):
     assert second == first
     assert float(peak) < float(first_peak) < 100 and int(heat) == pytest.approx(int(first_heat), rel=1e-4)
     for output in outputs:
-        assert "reused (modified; --fresh resets)" in output and "del corner" in output
+        assert "reused (modified since it was declared)" in output and "del corner" in output
         assert "backend: 1 array, 4.0 MiB in use" in output
 
 

@@ -147,7 +147,11 @@ def test_restore_puts_the_changes_back(sh):
 
 
 def test_a_loop_can_be_resumed_and_checked_for_edits_at_once(sh):
-    above = "def clean(text): return text.strip()\ntexts = [' a', 'bb ', 'CCC', ' d ', 'e']\n%gpu --keep sizes = np.zeros(5)"
+    above = """
+        def clean(text): return text.strip()
+        texts = [' a', 'bb ', 'CCC', ' d ', 'e']
+        %gpu --keep sizes = np.zeros(5)
+    """
     cell = "%%gpu resume embedding\nfor i, text in enumerate(texts):\n    tick()\n    sizes[i] = len(clean(text))"
     sh.run(above)
     cut_short(sh, cell)
@@ -311,7 +315,8 @@ def test_an_iterable_that_gives_other_items_is_not_passed_over_silently(sh):
         ("f = open('a.txt', 'w')", "for i in range(9): tick(); f.write('.')", "f is open for overwriting"),
         (
             "",
-            "for i in range(9):\n    try:\n        for j in 'ab': tick(); box = [threading.Lock()]\n    except Exception: pass",
+            "for i in range(9):\n    try:\n        for j in 'ab': tick(); box = [threading.Lock()]\n"
+            "    except Exception: pass",
             "box[0]",
         ),
     ],

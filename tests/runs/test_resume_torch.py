@@ -26,7 +26,8 @@ def endless(loader):
     while True: yield from loader
 def make(): return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 2)).to(device)
 def loss_of(x, y): return nn.functional.cross_entropy(model(x.to(device)), y.to(device))
-def result(): return [t.flatten().tolist() for t in model.state_dict().values()], losses, torch.rand(1, device=device).item()
+def result():
+    return [t.flatten().tolist() for t in model.state_dict().values()], losses, torch.rand(1, device=device).item()
 """
 SETUP = """
 %gpu --keep model = make()
@@ -84,7 +85,7 @@ CASES = {
 
 
 def run_all(shell, *cells, kill_at=None):
-    shell.run(DEFINITIONS, *cells[:-1], f"cuts.plan({kill_at is not None}, {kill_at}, 'kill')")
+    shell.run(DEFINITIONS, *cells[:-1], f"cuts.plan({True if kill_at else ()}, {kill_at}, 'kill')")
     return shell.crash_in(cells[-1]) if kill_at else shell.run(cells[-1])
 
 
@@ -167,7 +168,8 @@ def test_dropout_that_cudnn_draws_is_refused(forked):
 
 def test_a_simulation_on_the_device_resumes(forked):
     setup = "xp.random.seed(0)\n%gpu --keep u = xp.zeros(1000)"
-    cell = "%%gpu resume training\nt = 0\nwhile t < 10:\n    tick(); t += 1\n    u += xp.random.rand(1000) - xp.roll(u, 1) / 9"
+    step = "u += xp.random.rand(1000) - xp.roll(u, 1) / 9"
+    cell = f"%%gpu resume training\nt = 0\nwhile t < 10:\n    tick(); t += 1\n    {step}"
     numbers = "u.tolist(), float(xp.random.rand())"
     run_all(forked, setup.replace("%gpu --keep ", ""), cell.partition("\n")[2])
     expected = forked.value(numbers)

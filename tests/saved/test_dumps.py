@@ -55,7 +55,7 @@ def test_training_goes_on_from_a_dump(sh, tmp_path):
     sh.run("expected = train(model, opt, 3)", "%gpu free --all")
     assert load_file(file_of(tmp_path / "my run", "model.*.safetensors"))["0.weight"].tolist() == sh.value("weight")
     assert "state[0].exp_avg" in load_file(file_of(tmp_path / "my run", "opt.*.safetensors"))
-    assert sh.run("%gpu restore --from 'my run'").count("restored") == 3
+    assert sh.run("%gpu restore --from 'my run'").count("loaded from the dump") == 3
     assert [("reused" in line, "modified" in line) for line in sh.run(declarations).splitlines()] == [
         (True, True),
         (True, True),

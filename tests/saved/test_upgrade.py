@@ -45,7 +45,7 @@ STORED = {
         "%gpu --keep trained = loud(xp.zeros(4))",
         "whole(trained)",
         afterwards="trained += 5",
-        status="reattached (modified; --fresh resets)",
+        status="reattached (modified since it was declared)",
     ),
     "parked": Stored("%gpu --keep parked = loud(xp.arange(1 << 19) * 2)", "whole(parked)", "%gpu park parked"),
     "by_values": Stored("%gpu --keep by_values = loud(xp.pad(xp.arange(n), options['pad']))", "whole(by_values)"),
@@ -61,7 +61,7 @@ STORED = {
     "by_draw": Stored(
         "%gpu --keep by_draw = loud(np.random.rand(3))",
         "whole(by_draw)",
-        status="reattached (earlier random draw; --fresh draws again)",
+        status="reattached (keeps its earlier random numbers)",
     ),
     "by_generator": Stored("%gpu --keep by_generator = loud(rng.random(3))", "whole(by_generator)"),
     "by_native": Stored("%gpu --keep by_native = loud([callable(gpuws.resolve)])", "whole(by_native)"),
@@ -140,7 +140,7 @@ def test_what_the_first_release_stored_opens_whole_and_its_work_reattaches(lab, 
     k.run(PRELUDE, INPUTS)
     assert "cannot be compared" in k.run(STORED["large"].declaration)
     assert "reattached (modified" in k.run(STORED["trained"].declaration)
-    assert k.run(STORED["trained"].declaration).endswith("reused (modified; --fresh resets)")
+    assert k.run(STORED["trained"].declaration).endswith("reused (modified since it was declared)")
     assert (k.value("whole(trained)"), lab.keeper()) == (contents["trained"], keeper)
 
 

@@ -58,11 +58,11 @@ def restore_dump(context: Context, arguments: Arguments) -> None:
     restored = runtime.restore_dump(path_text(arguments.from_), arguments.names, arguments.trust)
     for entry, _ in restored.entries[:MOST_LINES]:
         notices = (torn.notice(runtime.store, entry),) if entry.torn else ()
-        _report(arguments, status_line(runtime.overview, Outcome(entry, None, "restored", notices)))
+        _report(arguments, status_line(runtime.overview, Outcome(entry, None, "loaded from the dump", notices)))
     if len(restored.entries) > MOST_LINES:
         _report(arguments, f"and {len(restored.entries) - MOST_LINES} more")
     for label in restored.labels:
-        _report(arguments, f"restored checkpoint {label}")
+        _report(arguments, f"loaded checkpoint {label}")
     if restored.is_from_other_machine:
         _report(
             arguments, "The dump is from another machine, so the files that its declarations read are compared by size."

@@ -9,7 +9,7 @@ from ..._declarations.results import Outcome
 from ..._units import format_list, format_size, printable
 from ..._workspace.reports import readers, workspaces
 from ..._workspace.reports.doctor import diagnose
-from ..._workspace.reports.runs import shown_titles
+from ..._workspace.reports.runs import run_in, shown_titles
 from .. import keep_lines, restore_lines, tables
 from ..jupyter_kernel import describe_spare
 from ..status_lines import MOST_LINES, status_line
@@ -48,6 +48,8 @@ def free(context: Context, arguments: Arguments) -> None:
 def free_all(context: Context, arguments: Arguments) -> None:
     runtime = context.runtime
     runtime.catch_up()
+    if any(run_in(entry.title) for entry in runtime.store.checkpoints()):
+        runtime.runs.undo_all()
     names = [entry.name for entry in runtime.store.current()]
     if copies := runtime.store.checkpoints():
         runtime.checkpoints.drop(*(each.label for each in runtime.checkpoints.all()))

@@ -29,6 +29,12 @@ def is_module(value: object) -> bool:
     return is_module_type(type(value))
 
 
+def is_trainer(value: object) -> bool:
+    """Of Hugging Face's Transformers, or of Lightning."""
+    homes = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning")
+    return any(issubclass(type(value), origins.library_class(home, "Trainer")) for home in homes)
+
+
 def is_optimizer_type(kind: type) -> bool:
     return issubclass(kind, origins.library_class("torch.optim", "Optimizer"))
 
