@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import dis
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from .._entries.signature import Signature
@@ -43,9 +43,10 @@ class CellInputs:
             or (inner is code and step.opname in ("STORE_NAME", "DELETE_NAME"))
         )
 
-    def _survey(self) -> Survey:
+    def _survey(self, unread: Container[str] = ()) -> Survey:
         survey = Survey(self._backend, self._namespace, called=None)
-        survey.add_code((), self._reads, self._namespace)
+        paths = tuple(read for read in self._reads.paths if read.root not in unread)
+        survey.add_code((), self._reads._replace(paths=paths), self._namespace)
         # A function may read the cell's own variables, as `step()` reads `batch`. What they held before is no input.
         survey.leave_out([key for key in survey.inputs if root_of(key) in self.binds - self.reads])
         return survey
@@ -71,11 +72,12 @@ class CellInputs:
         with self._survey() as survey:
             return signatures.as_it_is_now(old, self.text, survey, takes_seeds)
 
-    def changes(self, old: Signature) -> list[Change]:
+    def changes(self, old: Signature, unread: Container[str] = ()) -> list[Change]:
+        """The `unread` variables are known to be no inputs, and so is whatever only they lead to."""
         if old.text != self.text:
             return [Change("the cell", "text")]
         signatures.import_modules(old)
-        with self._survey() as survey:
+        with self._survey(unread) as survey:
             draws = generators.judge(old.draws or {}, survey.generators)
             return [
                 *signatures.changes(old, survey),

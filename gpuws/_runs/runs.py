@@ -149,7 +149,7 @@ class Runs:
         excused = excused.union(newest.no_inputs)
         whole = self._variables.fingerprints(attempt.changed().intersection(start.fingerprints) - excused)
         found = [Change(name, "data", name) for name in whole if whole[name] != start.fingerprints[name]]
-        for change in inputs.changes(Signature.from_json(start.signature or newest.signature)):
+        for change in inputs.changes(Signature.from_json(start.signature or newest.signature), newest.no_inputs):
             is_known = change.variable in excused or (change.kind == "data" and change.variable in whole)
             # The run itself may have changed a file, a default, or a trainer.
             is_its_own = change.kind in ("data", "file", "default") and not is_known and since_left.excuses(change)

@@ -89,7 +89,8 @@ class Selection:
         cell = self._cell
         undefined = cell.binds - self._identities.keys() if is_first else set()
         after_empty_loop = cell.may_read - self.rebound() - self.earlier if is_finished else set()
-        return undefined | (cell.binds - cell.reads - after_empty_loop)
+        replaced = set(filter(trainers.is_replaced, self.found))
+        return undefined | replaced | (cell.binds - cell.reads - after_empty_loop)
 
     def select(self, place: Place) -> Selected:
         cell, rebound = self._cell, self.rebound()

@@ -38,6 +38,11 @@ def parts_of(value: Any) -> dict[str, Any]:
     return {"model": value.model, "state": value.state} if _is_hugging_faces(value) else {}
 
 
+def is_replaced(part: str) -> bool:
+    """Training begins by making the state anew, so the timings that an evaluation has logged there are no input."""
+    return part.endswith(".state")
+
+
 def follow(trainer: Any, offer: Offer) -> Callable[[], None]:
     """Add the callback, and return the function that removes it."""
     if _is_hugging_faces(trainer):

@@ -108,6 +108,20 @@ def _of_tokenizer(tokenizer: Any, comparer: Comparer) -> object:
     return state
 
 
+def _of_trainer(trainer: Any, comparer: Comparer) -> object:
+    """What Hugging Face's was given, and what a subclass has added. The rest holds timings, and the process's state."""
+    bases = (base for base in type(trainer).__mro__ if origins.is_library_module(base.__module__))
+    codes = [inspect.unwrap(f).__code__ for base in bases for f in vars(base).values() if inspect.isfunction(f)]
+    given = {name for each in codes if each.co_name == "__init__" for name in each.co_varnames[: each.co_argcount]}
+    internal = {name for each in codes for name in each.co_names} - given - {"optimizer", "lr_scheduler"}
+    has_state = origins.library_class("transformers.trainer_callback", "ExportableState")
+    callbacks = [
+        each if isinstance(each, has_state) or not origins.is_library_module(type(each).__module__) else type(each)
+        for each in trainer.callback_handler.callbacks
+    ]
+    return [{name: value for name, value in sorted(vars(trainer).items()) if name not in internal}, callbacks]
+
+
 def _of_sparse_matrix(matrix: Any, comparer: Comparer) -> object:
     """Many operations sort the indices and sum the duplicates in place, and note that they have."""
     if hasattr(matrix, "sum_duplicates") and not copy.copy(matrix).has_canonical_format:
@@ -187,6 +201,7 @@ _FORMS: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
     ("torch.nn", "Module", _of_module),
     ("torch.optim", "Optimizer", _of_module),
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", _of_tokenizer),
+    ("transformers.trainer", "Trainer", _of_trainer),
     ("scipy.sparse._data", "_data_matrix", _of_sparse_matrix),
     ("cupyx.scipy.sparse", "spmatrix", _of_sparse_matrix),
     ("cupyx.scipy.sparse", "sparray", _of_sparse_matrix),

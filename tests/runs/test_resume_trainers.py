@@ -65,8 +65,7 @@ class Module(lightning.LightningModule):
 %gpu --keep model = Module()
 loader, callbacks = torch.utils.data.DataLoader(torch.arange(160.0).sin().reshape(20, 8), 4, shuffle=True), []
 trainer = lightning.Trainer(
-    accelerator=DEVICE, devices=1, max_steps=STEPS, logger=False, enable_progress_bar=False, callbacks=callbacks,
-    enable_checkpointing=bool(callbacks),
+    accelerator=DEVICE, devices=1, max_steps=STEPS, callbacks=callbacks
 )
 """
 FIT = "%%gpu resume tuning\ntrainer.fit(model, loader, ckpt_path=gpuws.resume(trainer))"
@@ -126,9 +125,9 @@ def test_a_plain_loop_ends_as_if_it_had_never_been_killed(shell, language_model)
 def test_a_trainer_ends_as_its_own_resume_does(shell, language_model, lab):
     own = plainly(TRAINER).replace('save_strategy="no"', 'save_strategy="steps"').replace('"out"', '"own"')
     for step in (None, *RESUMED_FROM):  # Each execution writes the later checkpoints anew.
-        run(shell, language_model, own, f"trainer.train({step and f'own/checkpoint-{step}'!r})")
+        run(shell, language_model, own, f"trainer.evaluate(rows); trainer.train({step and f'own/checkpoint-{step}'!r})")
     expected = shell.value("weights(), trainer.state.global_step")
-    above = language_model, TRAINER
+    above = language_model, TRAINER, "trainer.evaluate(rows)"  # A baseline leaves its timings in the trainer.
     assert "tuning goes on from step 9 of the trainer" in through_five_kills(shell, above, TRAIN)
     assert shell.value("weights(), trainer.state.global_step") == expected
     assert not any((lab.directory / "out").iterdir())
