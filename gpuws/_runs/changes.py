@@ -1,5 +1,7 @@
 """Which variables hold a run's changes, and taking those changes out of them again."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._declarations.cell_inputs import CellInputs
@@ -28,14 +30,28 @@ class Changes:
 
     def note_applied(self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float) -> None:
         """The variables are as the run leaves them."""
-        found = attempt.start.fingerprints
+        found, may_be_applied = attempt.start.fingerprints, attempt.start.applied
         now = self._variables.fingerprints(found)
         rebound = self._variables.originals.settle(attempt.name, self._variables.values(found))
-        applied = [name for name in found if now.get(name) != found[name] or name in rebound]
+        applied = [name for name in may_be_applied if now.get(name) != found[name] or name in rebound]
         entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
         digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
         left = Left(now, digests, rebound, left_signature, global_state.capture())
         attempt.update(left=left, applied=applied, order=order)
+
+    @contextlib.contextmanager
+    def applying(self, attempt: Attempt, names: Iterable[str] | None) -> Iterator[None]:
+        """Round putting back these variables, or all. What the others hold must not pass for the run's doing."""
+        start = attempt.start
+        holders = Holders(list(start.fingerprints), []) if names is None else self.holders(attempt)
+        waiting = (name for name in start.applied if self._waits(attempt, name))
+        applied = {*(names or ()), *holders.as_left, *holders.altered, *waiting}
+        attempt.update(applied=[name for name in start.fingerprints if name in applied], left=None)
+        yield
+        if holders.altered and start.left and (left := attempt.start.left):
+            for now, earlier in (left.fingerprints, start.left.fingerprints), (left.digests, start.left.digests):
+                now |= {name: earlier[name] for name in holders.altered if name in earlier}
+            attempt.update(left=left)
 
     def holders(self, attempt: Attempt) -> Holders:
         start, saved, holders = attempt.start, attempt.saved("start"), Holders([], [])

@@ -171,8 +171,8 @@ class Runs:
         )
 
     def _is_as_ever(self, attempt: Attempt, name: str) -> bool:
-        saved = attempt.saved("start").get(name)
-        return saved is not None and self._variables.is_same_object(saved)
+        saved, entry = attempt.saved("start").get(name), self._variables.entry_of(name)
+        return bool(entry and entry.kept) or (saved is not None and self._variables.is_same_object(saved))
 
     def _pair(self, attempt: Attempt, cell: Cell, inputs: CellInputs) -> list[object]:
         """Have the present variables stand for those that the run began with. The result must be held meanwhile."""
@@ -188,7 +188,10 @@ class Runs:
             if name not in newest.no_inputs and (name in changed or now[name] == start.fingerprints[name])
         ]
         is_entry = {name: self._variables.entry_of(name) is not None for name in values}
-        if start.is_accepted or any(is_entry[name] == (name in copy.variables) for name in values):
+        # What the cell does not read may differ, and starting over must not bring its earlier value back.
+        unread = {name: start.fingerprints[name] for name in newest.no_inputs if name in start.fingerprints}
+        is_as_found = not start.is_accepted and self._variables.fingerprints(unread) == unread
+        if not is_as_found or any(is_entry[name] == (name in copy.variables) for name in values):
             self._begin_anew(attempt, cell, inputs)
         return held
 
@@ -196,7 +199,7 @@ class Runs:
         """Take the variables as they are now for those that the run began with."""
         start, newest = attempt.start, attempt.newest
         assert newest is not None
-        missing = attempt.changed() - self._variables.values(start.fingerprints).keys()
+        missing = attempt.changed() - self._variables.values(start.fingerprints).keys() - set(newest.no_inputs)
         self._variables.put_back(attempt.label("start"), missing)
         signature = inputs.as_it_is_now(Signature.from_json(start.signature or newest.signature), takes_seeds=True)
         start.signature, start.left, start.is_accepted = signature.as_json(), None, False
@@ -282,12 +285,12 @@ class Runs:
         """Put the last save back, without going into the cell."""
         newest = attempt.newest
         assert newest is not None
-        attempt.update(applied=list(attempt.start.fingerprints), left=None)
-        way.put_back(names)
-        if attempt.is_finished and names is None:
-            way.arrive()
-        signature = Signature.from_json(attempt.start.signature or newest.signature)
-        self._changes.note_applied(attempt, inputs, signature, time.time())
+        with self._changes.applying(attempt, names):
+            way.put_back(names)
+            if attempt.is_finished and names is None:
+                way.arrive()
+            signature = Signature.from_json(attempt.start.signature or newest.signature)
+            self._changes.note_applied(attempt, inputs, signature, time.time())
         self._handed_back = {name: run for name, run in self._handed_back.items() if name not in attempt.start.applied}
 
     def _put_back(self, attempt: Attempt, names: Iterable[str] | None) -> None:

@@ -102,7 +102,7 @@ class Recovery:
                 store.mark_torn(each)
             for each in (each for each in group if each.torn and not changed):
                 store.accept_torn(each)
-                store.set_crash_note(each, _unchanged_note(each))
+                store.set_crash_note(each, _unchanged_note(each) if self._is_notebook() else None)
             store.keeper.sync()
 
     def needs_answer(self, entry: Entry) -> bool:

@@ -176,7 +176,7 @@ def test_another_format_gets_the_declaration_that_loads_it(sh, tmp_path, data):
     if "pandas" in line:
         require("pandas")
     sh.run("import gzip, json" + ", pandas" * ("pandas" in line), line)
-    assert sh.value("table.tolist()") == [[1, 2.5], [3, 4]]
+    assert sh.value("xp.asarray(table).tolist()") == [[1, 2.5], [3, 4]]
 
 
 def mutated(chance, data):

@@ -545,7 +545,7 @@ def test_adding_a_watch_rebuilds_and_removing_one_does_not(sh, tmp_path):
     ("line", "message"),
     [
         ("%gpu --watch", "--watch needs a file or a directory"),
-        ("%gpu --watch x = [1]", "--watch needs a file or a directory"),
+        ("%gpu --watch x = [1]", "Write %gpu NAME = EXPRESSION"),
         ("%gpu --watch --keep x = [1]", "--watch needs a file or a directory"),
         ("%gpu --watch nowhere x = [1]", "no file or directory 'nowhere' to watch"),
         ("%gpu --watch s3://bucket/a x = [1]", "Only a file or a directory can be watched"),

@@ -345,7 +345,7 @@ def test_training_goes_on_as_in_plain_pytorch_and_follows_an_edit(story):
     assert all("reused" in status and "out of date" not in status for status in story.statuses["training"][2:])
     statuses = [k.run(cell) for cell in TRAINING][2:]
     assert all("reattached" in status and "out of date" not in status for status in statuses), statuses
-    k.run("losses = train(net, opt, 3, schedule)", IN_PLAIN_PYTORCH)
+    k.run("%gpu restore net", "losses = train(net, opt, 3, schedule)", IN_PLAIN_PYTORCH)
     assert story.probes["training"] + k.value("losses") == k.value("expected")
 
     k.run(NET.replace("relu())", "relu()) * 2"))
@@ -356,12 +356,13 @@ def test_training_goes_on_as_in_plain_pytorch_and_follows_an_edit(story):
     assert "Net changed" in k.refusal(TRAINING[2]) and k.value("torch.equal(net(X), twin(X))")
 
 
-def test_what_the_last_cell_was_using_says_that_it_may_be_torn(story):
+def test_what_the_last_cell_was_changing_is_handed_out_only_when_accepted(story):
     story.require("torn")
     k = story.k
-    assert "possibly torn" in k.run("%gpu --keep interrupted = mlp()")
+    assert "may be half-written" in k.refusal("%gpu --keep interrupted = mlp()")
+    k.run("%gpu restore interrupted", "%gpu --keep interrupted = mlp()")
     assert k.value("(interrupted[0].weight.unique().tolist(), hasattr(interrupted, 'added'))") == ([7], False)
-    assert "possibly torn" in k.run("%gpu --keep counts = xp.zeros(9);")
+    assert "may be half-written" in k.refusal("%gpu --keep counts = xp.zeros(9);")
 
 
 def test_an_object_that_was_not_kept_is_rescued(story):

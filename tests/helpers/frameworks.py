@@ -13,9 +13,9 @@ from gpuws._values.skeleton import put_together, take_apart
 DEVICE = "cuda" if BACKEND == "cuda" else "cpu"
 # A cell for tests that train. Its inputs are no random draws, so they are the same in every kernel.
 SETUP = """
-import torch
-from frameworks import DEVICE
+import os, torch
 from torch import nn
+DEVICE = "cuda" if os.environ["GPUWS_BACKEND"] == "cuda" else "cpu"
 X, TOKENS = torch.arange(128.0, device=DEVICE).reshape(8, 16).sin(), torch.arange(8, device=DEVICE)[None]
 def mlp(width=64): return nn.Sequential(nn.Linear(16, width), nn.ReLU(), nn.Linear(width, 4)).to(DEVICE)
 def train(model, opt, steps=1, schedule=None):

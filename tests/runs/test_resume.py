@@ -79,6 +79,15 @@ def test_a_run_that_was_cut_short_never_displaces_the_finished_one(sh):
     assert (outcome(sh)[0], ticks(sh)) == (6, 0)
 
 
+def test_freeing_a_run_leaves_alone_what_was_declared_anew_before_the_question(sh):
+    sh.run(SETUP)
+    cut_short(sh, LOOP)
+    sh.run("%gpu --keep x = np.ones(4)")
+    assert "x changed since. Run one" in sh.refusal(LOOP)
+    sh.run("%gpu free adding", LOOP)
+    assert outcome(sh) == (7, [0, 1, 2, 3, 4, 5])
+
+
 def test_a_run_with_no_save_past_its_start_starts_over(sh):
     sh.run(SETUP)
     assert sh.attempt(LOOP.replace("seen.append(step)", "1 / (2 - step)")).error == "ZeroDivisionError"
@@ -104,6 +113,12 @@ def test_a_restored_run_needs_its_loops(sh):
     cut_short(sh, LOOP)
     sh.run("%gpu restore adding")
     assert "no longer has those loops" in sh.refusal("%%gpu resume adding\nx += 1")
+
+
+def test_freeing_everything_puts_back_the_ordinary_variables(sh):
+    sh.run(SETUP, LOOP)
+    assert "freed run adding" in sh.run("%gpu free --all")
+    assert sh.value("seen, list(ws), ws.snapshot().runs") == ([], [], ())
 
 
 def test_a_cell_with_no_loop_is_applied_once(sh):
@@ -183,6 +198,12 @@ def test_names_that_other_cells_use_too_are_no_inputs(sh):
     cell = "%%gpu resume counting\nfor i in range(3):\n    tick()\n    if i: odd = i % 2\nprint(i)"
     sh.run("i, odd = 2, 0", cell, "i, odd = 7, 7", cell)
     assert (sh.value("i, odd"), ticks(sh)) == ((2, 0), 3)
+
+
+def test_a_variable_that_the_cell_might_have_bound_follows_the_cell_above(sh):
+    cell = "%%gpu resume seeking\nfor i in range(3):\n    if i > 5: best = i"
+    sh.run("best = 1", cell, "best = 2", cell, cell)
+    assert sh.value("best") == 2
 
 
 def test_definitions_are_run_again_as_they_were(sh):
@@ -346,7 +367,7 @@ def test_mistakes_are_reported_before_any_step(sh):
     missing = sh.attempt(LOOP + "print(sean)")
     assert missing.error == "NameError" and "Line 6 needs it" in missing.traceback and "seen?" in missing.traceback
     assert sh.attempt(LOOP + "return").error == "SyntaxError"
-    assert "needs a name for the run" in sh.refusal("%%gpu resume\ntick()")
+    assert "required: NAME" in sh.refusal("%%gpu resume\ntick()")
     assert "Give the run another name" in sh.refusal("%%gpu resume x\ntick()")
     assert "takes a Trainer" in sh.refusal("%%gpu resume other\ngpuws.resume(3)")
     assert ticks(sh) == 0

@@ -328,7 +328,7 @@ TRAP = """xp.RawKernel('extern "C" __global__ void fault() { __trap(); }', "faul
 def test_after_a_crash_in_the_loop_everything_is_from_one_step(lab, fault):
     require("torch")
     k = lab.kernel()
-    k.run(SETUP, TRAINING)
+    k.run(SETUP, TRAINING, "ws.checkpoint_budget = 0")
     request = k.start(LOOP.format(fault=fault))
     if fault == "pass":
         k.finish(request, until="ready")
@@ -336,7 +336,7 @@ def test_after_a_crash_in_the_loop_everything_is_from_one_step(lab, fault):
         assert k.finish(request).error
     k.restart(crash=fault == "pass")
     assert "checkpoint latest: model, opt, schedule" in k.run(PRELUDE)
-    assert "%gpu rollback goes back to checkpoint latest" in k.run(SETUP, TRAINING)
+    assert "%gpu rollback  # Go back to checkpoint latest" in k.refusal(SETUP + TRAINING)
     assert "may be torn" in k.refusal("%gpu checkpoint")
     # The older copy, whose next loss is on file. A kill during a checkpoint leaves only one, of which that is true too.
     labels = k.value("[checkpoint.label for checkpoint in ws.snapshot().checkpoints]")

@@ -353,8 +353,12 @@ def test_a_model_is_evaluated_while_its_owner_trains(their_lab, owner, reader):
     assert [holder for holder in reader.value("[h.path for h in ws.why('best').holders]") if "train" not in holder] == [
         "best"
     ]
-    reader.run("%gpu --keep both = nn.Sequential(model, nn.ReLU())", "%gpu checkpoint both", "%gpu rollback")
+    reader.run("%gpu --keep both = nn.Sequential(model, nn.ReLU())", "%gpu checkpoint both")
+    weights = reader.value("model[0].weight.tolist()")
+    owner.run("model[0].weight.data += 1; model[0].weight.sum().item();")
+    reader.run("%gpu rollback")
     assert "moved it onto a copy" in reader.value("mark('model')")
+    assert reader.value("model[0].weight.tolist()") == weights != owner.value("model[0].weight.tolist()")
 
 
 WRITING_MODEL = """

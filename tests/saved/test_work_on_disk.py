@@ -122,7 +122,7 @@ def test_a_trained_model_is_back_at_run_all_and_trains_on_as_if_it_had_never_lef
     let_the_wait_run_out(lab, k)
     k = start(lab)
     assert k.run(declarations).count("reattached (modified") == 2
-    assert k.run("train()") == expected == k.run("%gpu rollback", "train()")
+    assert k.run("%gpu restore model", "train()") == expected == k.run("%gpu rollback", "train()")
 
 
 def test_all_that_could_not_be_made_again_goes_to_disk_and_nothing_else(lab):
