@@ -35,6 +35,7 @@ class Left(Struct):
     rebound: list[str]
     signature: dict[str, Any]
     random_state: dict[str, Any]
+    earlier_random_state: dict[str, Any]  # Just before that. A generator that it does not use may have another seed.
 
 
 class Start(Struct):
@@ -116,6 +117,11 @@ class Attempt:
 
     def saved(self, part: str) -> dict[str, Entry]:
         return {entry.name: entry for copy in self.copies(part) for entry in copy.entries}
+
+    def began_with(self, entry: Entry) -> bool:
+        """Putting back the last save makes an entry what it was then, although the start may have been saved anew."""
+        saved = (self.saved(part).get(entry.name) for part in ("start", "last"))
+        return any(each and each.origin.evaluation == entry.origin.evaluation for each in saved)
 
     def changed(self) -> set[str]:
         """The variables that the cell had changed, made or deleted by its last save."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._declarations.cell_inputs import CellInputs
 from .._entries.entry import Entry
@@ -12,7 +12,8 @@ from .._saved.checkpoints import Checkpoints
 from .._saved.saved import with_sharers_among
 from .._units import as_word, format_list
 from .._values.generators import global_state
-from .._values.object_ids import is_built_in
+from .._values.header import header_of
+from .._values.object_ids import is_built_in, known_id
 from .attempts import Attempt, Left
 from .variables import Variables, take_place_of
 
@@ -28,15 +29,17 @@ class Changes:
         self._checkpoints = checkpoints
         self._variables = variables
 
-    def note_applied(self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float) -> None:
-        """The variables are as the run leaves them."""
+    def note_applied(
+        self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float, random_state: dict[str, Any]
+    ) -> None:
+        """The variables are as the run leaves them. `random_state` is as it found that, this time."""
         found, may_be_applied = attempt.start.fingerprints, attempt.start.applied
         now = self._variables.fingerprints(found)
         rebound = self._variables.originals.settle(attempt.name, self._variables.values(found))
         applied = [name for name in may_be_applied if now.get(name) != found[name] or name in rebound]
         entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
         digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
-        left = Left(now, digests, rebound, left_signature, global_state.capture())
+        left = Left(now, digests, rebound, left_signature, global_state.capture(), random_state)
         attempt.update(left=left, applied=applied, order=order)
 
     @contextlib.contextmanager
@@ -54,10 +57,10 @@ class Changes:
             attempt.update(left=left)
 
     def holders(self, attempt: Attempt) -> Holders:
-        start, saved, holders = attempt.start, attempt.saved("start"), Holders([], [])
+        start, holders = attempt.start, Holders([], [])
         now = self._variables.fingerprints(start.applied)
         for name in start.applied:
-            is_same = self._variables.is_same_object(saved[name])
+            is_same = self.is_same_object(attempt, name)
             if now.get(name) == start.fingerprints[name]:
                 continue
             if start.left is None:
@@ -67,6 +70,15 @@ class Changes:
             elif is_same:
                 holders.altered.append(name)
         return holders
+
+    def is_same_object(self, attempt: Attempt, name: str) -> bool:
+        """Whether the variable still holds the object that the run began with, whatever has become of that."""
+        if (saved := attempt.saved("start").get(name)) is None:
+            return False
+        if entry := self._variables.entry_of(name):
+            return attempt.began_with(entry)
+        root = header_of(saved.recording.skeleton).root_node
+        return root is not None and root == known_id(self._variables.get(name))
 
     def undo(self, attempt: Attempt, holders: Holders) -> list[str]:
         """Put them back as the run found them. Returns what there is to say."""
@@ -81,7 +93,7 @@ class Changes:
         self._variables.put_back(attempt.label("start"), names)
         del held
         if start.left is not None:  # Generators that have been seeded or used since then stay where they are.
-            now, found = global_state.capture(), attempt.copies("start")[0].random_state
+            now, found = global_state.capture(), start.left.earlier_random_state
             global_state.restore(
                 {key: at for key, at in found.items() if now.get(key) == start.left.random_state.get(key)}
             )
@@ -105,9 +117,8 @@ class Changes:
 
     def _entry_from(self, attempt: Attempt, name: str) -> Entry | None:
         """The entry of this name, if the run began with it."""
-        entry, saved = self._store.entry(name), attempt.saved("start").get(name)
-        is_same = entry and saved and entry.origin.evaluation == saved.origin.evaluation
-        return entry if is_same and entry and not entry.has_lost_name() else None
+        entry = self._store.entry(name)
+        return entry if entry and attempt.began_with(entry) and not entry.has_lost_name() else None
 
     def hand_back(self, attempts: list[Attempt], name: str) -> tuple[dict[str, str], list[str]]:
         """Make an entry, and those that share with it, as they were before the first of the runs that changed it.

@@ -21,6 +21,7 @@ from .._saved.checkpoints import Checkpoints
 from .._saved.saved import with_sharers_among
 from .._units import format_age, format_list, is_name
 from .._values.adapters.modules import is_trainer
+from .._values.generators import global_state
 from .._values.skeleton import Unstorable
 from . import obstacles
 from .attempts import Attempt, Save, Start, all_attempts, as_notes
@@ -171,8 +172,8 @@ class Runs:
         )
 
     def _is_as_ever(self, attempt: Attempt, name: str) -> bool:
-        saved, entry = attempt.saved("start").get(name), self._variables.entry_of(name)
-        return bool(entry and entry.kept) or (saved is not None and self._variables.is_same_object(saved))
+        entry = self._variables.entry_of(name)
+        return bool(entry and entry.kept) or self._changes.is_same_object(attempt, name)
 
     def _pair(self, attempt: Attempt, cell: Cell, inputs: CellInputs) -> list[object]:
         """Have the present variables stand for those that the run began with. The result must be held meanwhile."""
@@ -255,7 +256,7 @@ class Runs:
         applied = list(attempt.start.fingerprints)
         attempt.update(applied=applied, left=None, order=time.time(), is_accepted=False, process=os.getpid())
         self._handed_back = {name: run for name, run in self._handed_back.items() if name not in selection.found}
-        budget, backend = self._settings.checkpoint_budget, self._backend()
+        budget, backend, drawn = self._settings.checkpoint_budget, self._backend(), global_state.capture()
         with inputs.watching(signature) as watch:
             saves = Saves(attempt, cell, self._variables, selection, watch, self._checkpoints, backend, budget, console)
             try:
@@ -269,7 +270,7 @@ class Runs:
                 if self._checkpoints.can_wait():
                     attempt.update(process=None)
                     with contextlib.suppress(Unstorable):  # It is then treated as after a crash.
-                        self._changes.note_applied(attempt, inputs, watch.signature(), attempt.start.order)
+                        self._changes.note_applied(attempt, inputs, watch.signature(), attempt.start.order, drawn)
 
     def _show_again(self, attempt: Attempt, last: Save, way: WayBack, inputs: CellInputs, console: Console) -> None:
         self._apply(attempt, way, inputs, None)
@@ -285,12 +286,13 @@ class Runs:
         """Put the last save back, without going into the cell."""
         newest = attempt.newest
         assert newest is not None
+        drawn = global_state.capture()
         with self._changes.applying(attempt, names):
             way.put_back(names)
             if attempt.is_finished and names is None:
                 way.arrive()
             signature = Signature.from_json(attempt.start.signature or newest.signature)
-            self._changes.note_applied(attempt, inputs, signature, time.time())
+            self._changes.note_applied(attempt, inputs, signature, time.time(), drawn)
         self._handed_back = {name: run for name, run in self._handed_back.items() if name not in attempt.start.applied}
 
     def _put_back(self, attempt: Attempt, names: Iterable[str] | None) -> None:

@@ -14,7 +14,7 @@ from . import obstacles, trainers
 from .cell import HANDLE, Cell, overwriting_refusal
 from .iterators import can_store, is_bar
 from .originals import is_original
-from .variables import Variables
+from .variables import Variables, is_code
 
 
 class Place(NamedTuple):
@@ -106,7 +106,7 @@ class Selection:
                 tools |= {name: value} if is_new or name in self._reached else {}
             elif (
                 self.definitions.get(name, every) is value
-                or (inspect.ismodule(value) and not is_new)
+                or (is_code(value) and not is_new and name not in self.earlier)
                 or (name in self._unsaved and not is_new)
             ):
                 continue

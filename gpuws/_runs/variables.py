@@ -124,13 +124,6 @@ class Variables:
                 setattr(self.namespace[holder], part, others[name])
         return others
 
-    def is_same_object(self, saved: Entry) -> bool:
-        """Whether the variable still holds the object that was saved, whatever has become of that."""
-        if entry := self.entry_of(saved.name):
-            return entry.origin.evaluation == saved.origin.evaluation
-        root = header_of(saved.recording.skeleton).root_node
-        return root is not None and root == object_ids.known_id(self.get(saved.name))
-
 
 @contextlib.contextmanager
 def _outside_inference_mode() -> Iterator[None]:
