@@ -7,6 +7,7 @@ from .._process import THREAD_PREFIX
 from .frontend import Frontend
 
 _HARMLESS_MODULES = ("tqdm.",)
+_SERVING_LOOPS = ("zarr_io", "fsspecIO")  # Event loops that stay for good, and work only while a caller waits.
 
 
 def _is_idle_worker(thread: threading.Thread) -> bool:
@@ -14,6 +15,8 @@ def _is_idle_worker(thread: threading.Thread) -> bool:
     frame = sys._current_frames().get(thread.ident or 0)
     if frame is None:
         return True
+    if thread.name in _SERVING_LOOPS:
+        return frame.f_globals.get("__name__") == "selectors"
     return frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
 
 

@@ -139,7 +139,8 @@ class Recovery:
         """What is said when the entry is handed back."""
         notes = [entry.crash_note] if entry.crash_note else []
         notes += [torn.notice(self._store, entry)] if entry.torn and entry.is_waiting else []
-        aside = None if entry.is_bound() or not entry.kept else self._checkpoints.find(entry.name + SET_ASIDE)
+        has_other_value = entry.kept and not entry.is_bound() and entry.altered_dict() is None
+        aside = self._checkpoints.find(entry.name + SET_ASIDE) if has_other_value else None
         if aside is not None and any(map(self._present, aside.entries)):  # Otherwise it is from before a rebuild.
             line = f"%gpu rollback --label {as_word(aside.label)}"
             notes.append(f"a cell gave it another value, which is set aside: {line}")

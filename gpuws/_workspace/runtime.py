@@ -43,6 +43,7 @@ from .._values import generators
 from .old_outputs import OldOutputs
 from .reports.accounting import Accountant
 from .reports.overview import Overview
+from .reports.runs import shown_titles
 from .reports.why import Why
 
 if TYPE_CHECKING:
@@ -237,7 +238,7 @@ class Runtime:
         restored = self.dumps.restore(directory, names, trust)
         self.catch_up()
         if restored.passed_over:
-            self.surroundings.say(passed_over_notice(restored.passed_over))
+            self.surroundings.say(passed_over_notice(shown_titles(restored.passed_over)))
         return restored
 
     def _run_idle_work_between_cells(self) -> None:

@@ -39,6 +39,16 @@ def test_the_users_module_beside_installed_ones_is_still_followed(sh, tmp_path):
     assert list(map(status, said.splitlines())) == ["reused", "rebuilt (mine.make changed)"]
 
 
+@pytest.mark.parametrize("read", ["os.environ['ROWS']", "os.environ.get('ROWS', '1')", "os.getenv('ROWS')"])
+def test_a_users_module_depends_on_the_one_environment_variable_that_it_reads(sh, tmp_path, read):
+    (tmp_path / "sized.py").write_text(f"import os, sys\ndef make(): return sys.modules['numpy'].ones(int({read}))")
+    cell = "%gpu x = sized.make()"
+    sh.run("sys.modules.pop('sized', None); import sized; os.environ['ROWS'] = '2'", cell)
+    assert status(sh.run("os.environ['OTHER'] = '1'; sys.modules['other_name'] = os", cell)) == "reused"
+    assert status(sh.run("os.environ['ROWS'] = '3'", cell)) == "rebuilt (sized.make changed)"
+    sh.run("del os.environ['ROWS'], os.environ['OTHER'], sys.modules['other_name']")
+
+
 def edit(path, text):
     """As if later, since Python tells an edit by the second."""
     moment = path.stat().st_mtime + 2

@@ -1,7 +1,7 @@
 """Parking moves the pages and keeps the address."""
 
 import pytest
-from harness import BIG, PRELUDE, Meter
+from harness import BIG, PRELUDE, Meter, require
 
 DECLARE = f"%gpu --keep x = xp.arange({BIG // 4}, dtype='i4')"
 LAST = BIG // 4 - 1
@@ -97,6 +97,12 @@ def test_nothing_moves_by_itself_while_another_thread_runs(k):
     k.run("pool = concurrent.futures.ThreadPoolExecutor(); pool.submit(int).result(); time.sleep(0.1)")
     assert "parked y" in k.run("%gpu z = xp.ones(2 << 20)")
     k.run("pool.shutdown()")
+
+
+def test_the_idle_thread_that_zarr_leaves_behind_stops_no_move(sh):
+    require("zarr")
+    sh.run("import zarr; zarr.ones(3)[:]; ws.capacity = '10MiB'", "%gpu x = xp.ones(1 << 20)")
+    assert "parked x" in sh.run("time.sleep(0.1)", "%gpu y = xp.ones(1 << 20)")
 
 
 @pytest.mark.gpu

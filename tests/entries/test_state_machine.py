@@ -202,7 +202,7 @@ class Session(RuleBasedStateMachine):
     @rule()
     def roll_back(self):
         self.bench.cells["rollback"] += 1
-        self.k.run("%gpu rollback")
+        self.k.run("%gpu rollback --label latest")
         self.model.roll_back()
 
     @precondition(lambda self: self.steps % 10 == 5)

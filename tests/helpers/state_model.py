@@ -37,7 +37,8 @@ class Model:
 
     def large_arrays(self):
         reachable = {*self.variables.values(), *(entry.memory for entry in self.entries.values())}
-        return sum(memory.is_large for memory in (*reachable, *(copy.memory for _, copy in self.checkpoints)))
+        copied = {copy.memory.value for _, copy in self.checkpoints if copy.memory.is_large}  # Equal copies share.
+        return sum(memory.is_large for memory in reachable) + len(copied)
 
     def declare(self, name, is_large, value, keep, fresh, in_object):
         """Return a word of the status line or of the refusal."""

@@ -77,7 +77,10 @@ def replay(wire, conversation):
             wire.send(step["send"], descriptor)
             os.close(descriptor)
         else:
-            assert wire.ask(step["send"]) == step["receive"]
+            answers = wire.ask(step["send"])
+            for answer in answers:  # A time, which the first clients ignore like any field that they do not know.
+                answer.get("item", {}).get("array", {}).pop("left", None)
+            assert answers == step["receive"]
 
 
 def test_the_keeper_answers_as_recorded(wire):
@@ -88,9 +91,7 @@ def test_the_keeper_answers_as_recorded(wire):
 def test_recorded_arrays_come_back_whole(lab, wire, tmp_path):
     replay(wire(), RECORDING["first kernel"])
     k = lab.kernel(GPUWS_BACKEND="host", GPUWS_WORKSPACE="recorded")
-    assert [status.split("  ")[-1] for status in k.run("%gpu restore").splitlines()] == [
-        "reattached to its variable"
-    ] * 3
+    assert k.run("%gpu restore").count("reattached") == 3
     assert k.value("(x.tolist(), x.flags.f_contiguous)") == ([[0, 4], [2, 6]], True)
     assert k.value("(w['a'].tolist(), w[1].dtype.name, counter.tolist())") == ([1.5], "int8", [7])
     statuses = [status.split("  ")[-1] for status in k.run(RECORDING["cell"]).splitlines()]

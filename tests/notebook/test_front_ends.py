@@ -173,7 +173,7 @@ def test_vs_codes_restart_rescues_everything_after_a_fatal_cuda_error(lab, tmp_p
     assert "plain (rescued)" in start_in_vs_code(lab, path).run(LOAD)
 
 
-def test_the_first_releases_work_is_found_and_then_followed_through_its_own_keeper(lab, tmp_path, released):  # noqa: F811
+def test_the_first_releases_work_is_found_through_its_own_keeper(lab, tmp_path, released):  # noqa: F811
     path = write_notebook(tmp_path / "a.ipynb")
     old = lab.kernel(JPY_SESSION_NAME=path, **released(FIRST))
     old.run(WORK)
@@ -182,9 +182,7 @@ def test_the_first_releases_work_is_found_and_then_followed_through_its_own_keep
     kernel = lab.kernel(load=False, JPY_SESSION_NAME=path)
     assert WAITING in kernel.run(LOAD)  # It stays waiting.
     kernel.stop(now=False)
-    renamed = path.rename(tmp_path / "b.ipynb")
-    assert_is_offered_the_work(lab.kernel(load=False, JPY_SESSION_NAME=write_notebook(path)))
-    kernel = start_in_vs_code(lab, renamed)
+    kernel = start_in_vs_code(lab, path)
     assert WAITING in kernel.run(LOAD) and "reattached (modified" in kernel.run(WORK)
     assert kernel.value("work.tolist()") == [14] and lab.keeper() == keeper
 

@@ -181,6 +181,7 @@ def test_a_page_that_is_slow_to_start_it_is_late_but_live(notebook):
             AbortSignal.timeout = timeout;
             const early = new AbortController();
             queueMicrotask(() => early.abort());
+            window.startedLate = early.signal;
             return early.signal;
         };
     }""")  # anywidget's 2 s run out at once, since throttling alone would not always take that long.
@@ -189,7 +190,7 @@ def test_a_page_that_is_slow_to_start_it_is_late_but_live(notebook):
         notebook.start("%reload_ext gpuws\n%gpu a = xp.ones(3)\n%gpu panel", in_cell=True)
         notebook.start(WAIT_FOR_FILE)
         expect(notebook.panel.locator(".gw-status")).to_contain_text("running cell")
-    assert any("Failed to initialize model" in error for error in notebook.errors), notebook.errors
+    assert notebook.page.evaluate("window.startedLate?.aborted")
     (notebook.server.directory / "go").touch()
     notebook.row("a").click()
     notebook.button("Keep").click()
@@ -469,6 +470,21 @@ def test_a_checkpoint_is_taken_listed_rolled_back_and_dropped(notebook):
     notebook.button("Drop").click()
     notebook.button("Yes, drop it").click()
     expect(items).to_have_count(0)
+
+
+def test_a_run_shows_where_it_is_and_can_be_freed(notebook):
+    cell = "%%gpu resume adding\nfor step in range(6):\n    tick(); a += 1\n    if step == 3: wait()"
+    notebook.run("import cuts; cuts.plan(True, 5)", f"def wait():\n{textwrap.indent(WAIT_FOR_FILE, '    ')}")
+    notebook.run("%gpu --keep a = xp.zeros(4)")
+    notebook.start(cell)
+    item = notebook.panel.locator(".gw-runs li")
+    expect(item).to_have_text(re.compile(r"addingrunningsaved \d+ s ago at iteration 4 of line 2"))
+    (notebook.server.directory / "go").touch()
+    expect(item).to_have_text(re.compile("addingcut shortsaved just now at iteration 5 of line 2"))
+    item.get_by_role("button", name="Free").click()
+    notebook.button("Yes, free it").click()
+    expect(item).to_have_count(0)
+    assert notebook.run("print(a.tolist())") == "[0.0, 0.0, 0.0, 0.0]"
 
 
 @in_both

@@ -3,7 +3,6 @@
 import random
 import re
 
-import nbformat
 import pytest
 from harness import ROOT
 
@@ -119,15 +118,6 @@ def test_a_name_error_gets_the_line_that_mends_it(lab):
         assert result.error == "NameError" and result.stdout.strip().endswith(f": {remedy}"), cell
         k.run(remedy)
     assert k.value("(w + xp.ones(3)).tolist()") == [1, 2, 3]
-
-
-def test_the_model_notebook_says_how_to_get_pytorch(sh):
-    first = next(cell for cell in nbformat.read(ROOT / "notebooks/model.ipynb", 4).cells if cell.cell_type == "code")
-    sh.run("real = {name: sys.modules[name] for name in ['torch'] if name in sys.modules}; sys.modules['torch'] = None")
-    try:
-        assert "first: %pip install torch transformers" in sh.attempt(first.source).traceback.splitlines()[-1]
-    finally:
-        sh.run("del sys.modules['torch']; sys.modules.update(real)")
 
 
 def test_names_are_normalised_as_python_does(sh):

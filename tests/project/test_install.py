@@ -90,11 +90,11 @@ def check_that_the_readmes_model_survives_a_crash(lab, python, package):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     k = lab.kernel(load=False, python=python, PYTHONPATH=ROOT / "tests/helpers", HF_HUB_OFFLINE=1, GPUWS_BACKEND="auto")
     first = k.attempt(example)  # Transformers writes to stderr.
-    assert first.text.count("created") == 2, first
+    assert first.text.count("created") == 1, first
     k.run("model.lm_head.weight.data[0, 0] = 7")
     k.restart(crash=True)
     second = k.attempt(example)
-    assert second.text.count("reattached") == 2, second
+    assert second.text.count("reattached") == 1, second
     assert k.value("model.lm_head.weight[0, 0].item(), __import__('gpuws').__path__") == (7, [str(package)])
 
 

@@ -108,40 +108,59 @@ def test_the_steering_kernel_compiles(sh):
     assert sh.run(nbformat.read(ROOT / "notebooks/steering.ipynb", as_version=4).cells[2].source).startswith("heat(")
 
 
+def run_noisily(k, sources):
+    """Transformers and tqdm write to stderr."""
+    results = [k.attempt(source) for source in sources]
+    assert not any(result.error for result in results), [result.traceback for result in results]
+    return "\n".join(result.text for result in results)
+
+
 @pytest.mark.slow
-def test_the_model_is_trained_by_two_runs_and_the_readme_starts_the_same_way(lab, hub_cache):
+def test_the_model_notebook_gives_the_numbers_of_plain_pytorch_and_does_no_work_twice(lab, hub_cache):
     require("transformers")
     if BACKEND == "host":  # A machine with a GPU may have no network, so there the notebook's other way is taken.
         hub_cache("distilbert/distilgpt2")
     k = lab.kernel(load=False, HF_HUB_OFFLINE=1)
-
-    def run_all(sources):
-        results = [k.attempt(source) for source in sources]  # Transformers writes to stderr.
-        assert not any(result.error for result in results), [result.traceback for result in results]
-        return "\n".join(result.text for result in results)
-
     notebook = nbformat.read(ROOT / "notebooks/model.ipynb", as_version=4)
     cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    crash = next(number for number, source in enumerate(cells) if "os.kill" in source)
-    first = run_all([*cells[:2], "__import__('internals').record_patiently()", *cells[2:crash]])
-    k.start(cells[crash])
-    assert k.manager.provisioner.process.wait(60) < 0
+    training = next(number for number, source in enumerate(cells) if source.startswith("%%gpu resume"))
+    slower = [source.replace("RATE = 2e-4", "RATE = 1e-4") for source in cells]
+
+    assert run_noisily(k, cells[:training]).count("created") == 2
+    k.start(cells[training])
+    assert k.manager.provisioner.process.wait(120) < 0
     k.restart(crash=True)
-    second = run_all(cells)
-    assert first.count("created") == second.count("reattached") == 5
-    assert not re.search("torn|out of date|out of reach|held by", second), second
-    assert re.search(r"no checkpoint was taken.*ruined: nan.*rolled back: \d", second, re.DOTALL), second
-    half, whole = (re.search(r"step (\d+) of \d+: .* from (\S+) to (\S+)", text).groups() for text in (first, second))
-    assert int(whole[0]) == 2 * int(half[0]) and whole[1] == half[1]
-    assert float(whole[2]) < float(half[2]) < float(half[1])
-    assert k.value("list(__import__('gpuws').workspace())") == []
+    resumed, again, changed = (run_noisily(k, sources) for sources in (cells, cells, slower))
+    assert "training goes on" in resumed and "training finished" in again and "training starts over" in changed
+    assert not re.search("created|rebuilt|torn|out of date|held by", resumed + again + changed)
+
+    def losses(said):
+        return re.findall(r"untrained loss.*|\d+ steps: the loss.*", said)
+
+    k.run("%gpu free --all")
+    for sources, outputs in (cells, [resumed, again]), (slower, [changed]):
+        plain = (re.sub(r"%gpu --keep |%%gpu.*", "", each) for each in sources[: training + 1] if "kill" not in each)
+        expected = losses(run_noisily(k, plain))
+        assert len(expected) == 2 and all(losses(said) == expected for said in outputs)
+    assert losses(changed) != losses(resumed)
+
+
+@pytest.mark.slow
+def test_the_readmes_loop_runs_once(lab, hub_cache):
+    require("transformers")
+    k, cells = lab.kernel(load=False, HF_HUB_OFFLINE=1), README_EXAMPLES[:2]
     if BACKEND == "host":
-        assert "The keeper of the lighthouse writes" in second, second
-        assert run_all(README_EXAMPLES[:1]).count("created") == run_all(README_EXAMPLES[:1]).count("reused") == 2
+        hub_cache("distilbert/distilgpt2")
+    else:
+        cells[0] = re.sub(r"from_pretrained\(.*?\)", "from_config(transformers.GPT2Config(n_layer=6))", cells[0])
+    assert "created" in run_noisily(k, cells)
+    losses = k.value("losses")
+    said = run_noisily(k, cells)
+    assert "as before the run training" in said and "training finished" in said and k.value("losses") == losses
 
 
 def test_the_readmes_example_of_arrays(lab):
     k = lab.kernel(load=False)
-    assert k.run("%load_ext gpuws", README_EXAMPLES[1]).count("created") == 2
+    assert k.run("%load_ext gpuws", README_EXAMPLES[2]).count("created") == 2
     assert k.value("isinstance(data, xp.ndarray)")
-    assert "reused" in k.run(README_EXAMPLES[1]) and k.value("list(__import__('gpuws').workspace())") == ["data"]
+    assert "reused" in k.run(README_EXAMPLES[2]) and k.value("list(__import__('gpuws').workspace())") == ["data"]

@@ -349,7 +349,7 @@ def test_the_last_releases_keeper_starts_todays_dumping_process(lab, released): 
     (installed / "gpuws").rename(installed / "replaced")
     shutil.copytree(releases.ROOT / "gpuws", installed / "gpuws")
     let_the_wait_run_out(lab, k)
-    assert len(files(lab)) == 6
+    assert on_disk(lab) == sorted([*ALL, "clean"])  # Its inputs cannot be compared, so it might come out differently.
     assert_run_all_gives_the_work(lab)
 
 

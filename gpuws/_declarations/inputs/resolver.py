@@ -7,6 +7,7 @@ import inspect
 import operator
 import os
 import pathlib
+import sys
 from collections.abc import Callable, Mapping
 from types import MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -117,6 +118,8 @@ class Lookup:
             try:
                 inner = self._attribute(found.value, step) if isinstance(step, str) else self._item(found.value, step)
             except _Unknowable:
+                return found, steps[position:]
+            if inner is sys.modules:  # It grows with every import, and imports are no inputs.
                 return found, steps[position:]
             label = found.label + (f".{step}" if isinstance(step, str) else unparse(ast.Subscript(ast.Name(""), step)))
             is_from_library = isinstance(found.value, ModuleType) and origins.is_library_module(found.value.__name__)

@@ -252,16 +252,32 @@ def of_function(code: CodeType, filename: str | None) -> Reads:
 
 
 def _attribute_paths(steps: list[dis.Instruction]) -> list[Read]:
-    """Each global that the bytecode loads, with the attributes that it goes straight on to take."""
-    paths: list[list[str]] = []
-    is_open = False
-    for step in steps:
-        is_open = step.opname in GLOBAL_LOADS or (is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-        if step.opname in GLOBAL_LOADS:
-            paths.append([])
-        if is_open:
-            paths[-1].append(step.argval)
-    return [Read(".".join(path), path[0], path[1:], "all") for path in dict.fromkeys(map(tuple, paths))]
+    """Each global that the bytecode loads, with the attributes and the one text key that it goes straight on to take.
+
+    Without the key, a module that reads one environment variable would depend on them all.
+    """
+    reads: dict[str, Read] = {}
+    for start in (number for number, step in enumerate(steps) if step.opname in GLOBAL_LOADS):
+        rest = (steps[number] for number in range(start + 1, len(steps)) if steps[number].opname != "PUSH_NULL")
+        root, attributes = steps[start].argval, list[str]()
+        while (step := next(rest)).opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            attributes.append(step.argval)
+        is_text = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+        mapping = _mapping_in(attributes, next(rest), next(rest, step)) if is_text else None
+        key = ".".join([root, *attributes]) if mapping is None else f"{'.'.join([root, *mapping])}[{step.argval!r}]"
+        path = tuple(attributes) if mapping is None else (*mapping, ast.Constant(step.argval))
+        reads[key] = Read(key, root, path, "all")
+    return list(reads.values())
+
+
+def _mapping_in(attributes: list[str], first: dis.Instruction, second: dis.Instruction) -> list[str] | None:
+    """The attributes that lead to a mapping, if these two instructions look the text before them up in it."""
+    if first.opname == "BINARY_SUBSCR" or (first.opname, first.argrepr) == ("BINARY_OP", "[]"):
+        return attributes
+    call, count = (second, 2) if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else (first, 1)
+    if attributes[-1:] in (["get"], ["getenv"]) and call.opname in ("PRECALL", "CALL") and call.arg == count:
+        return attributes[:-1] + ["environ"] * (attributes[-1] == "getenv")
+    return None
 
 
 @functools.lru_cache(maxsize=32)

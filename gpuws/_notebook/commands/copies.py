@@ -11,6 +11,7 @@ from ..._saved.saver import EARLIER
 from ..._units import format_list, format_size, printable
 from ..._workspace import files
 from ..._workspace.reports import plain_text
+from ..._workspace.reports.runs import shown_titles
 from ..._workspace.reports.snapshot import describe_checkpoint
 from .. import callers
 from ..status_lines import MOST_LINES, status_line
@@ -50,7 +51,7 @@ def free_checkpoint(context: Context, arguments: Arguments) -> None:
 def dump(context: Context, arguments: Arguments) -> None:
     directory = path_text(arguments.to)
     names, nbytes = context.runtime.dumps.dump(directory, arguments.names)
-    _report(arguments, f"dumped {format_list(names, 10)} ({format_size(nbytes)}) to {directory}")
+    _report(arguments, f"dumped {format_list(shown_titles(names), 10)} ({format_size(nbytes)}) to {directory}")
 
 
 def restore_dump(context: Context, arguments: Arguments) -> None:
@@ -61,8 +62,8 @@ def restore_dump(context: Context, arguments: Arguments) -> None:
         _report(arguments, status_line(runtime.overview, Outcome(entry, None, "loaded from the dump", notices)))
     if len(restored.entries) > MOST_LINES:
         _report(arguments, f"and {len(restored.entries) - MOST_LINES} more")
-    for label in restored.labels:
-        _report(arguments, f"loaded checkpoint {label}")
+    for title in shown_titles(f"checkpoint {label}" for label in restored.labels):
+        _report(arguments, f"loaded {title}")
     if restored.is_from_other_machine:
         _report(
             arguments, "The dump is from another machine, so the files that its declarations read are compared by size."

@@ -95,7 +95,7 @@ COMMANDS: tuple[Command[Context], ...] = (
         runs.free,
         "discard the entry and delete its variable; or undo a run, and discard it",
     ),
-    Command("%gpu free", (_ALL,), entries.free_all, "discard every entry and checkpoint"),
+    Command("%gpu free", (_ALL,), entries.free_all, "discard every entry, run and checkpoint"),
     Command(
         "%gpu free",
         (Argument("--checkpoint", values.LABEL, required=True),),
