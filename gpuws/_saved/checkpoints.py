@@ -287,8 +287,5 @@ class Checkpoints:
         if not own:
             remedy = f"--label {as_word(every[-1].label)} gives what was set aside. " if every else ""
             raise Error(f"There is no checkpoint to go back to. {remedy}%gpu checkpoint takes one.")
-        for each in reversed(own):
-            saved_names = [saved.name for saved in each.entries]
-            if all(name in saved_names for name in names):
-                return each
-        return own[-1]
+        having = [each for each in own if all(any(saved.name == name for saved in each.entries) for name in names)]
+        return (having or own)[-1]

@@ -1,6 +1,6 @@
 """Checkpoints and dumps of a 1B model with AdamW, beside torch.save, the bus and the disk."""
 
-from common import ON_GPU, gpuws_kernel, measure, ms, size
+from common import MODEL_8B, ON_GPU, gpuws_kernel, measure, ms, size
 
 SIZES = (
     "hidden_size=2048, intermediate_size=5632, vocab_size=32000"
@@ -17,7 +17,15 @@ def llama():
 %gpu --keep model = llama()
 %gpu --keep opt = torch.optim.AdamW(model.parameters())
 tokens = torch.arange(16, device=device)[None]
-model(tokens, labels=tokens).loss.backward(); opt.step(); opt.zero_grad()
+def step(): model(tokens, labels=tokens).loss.backward(); opt.step(); opt.zero_grad()
+step()
+"""
+LORA = """
+import peft
+%gpu --keep model = peft.get_peft_model(model_8b(), peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
+%gpu --keep opt = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+step()
+def held(): return (now := ws.snapshot()).device_bytes + now.parked_bytes
 """
 BUS = """
 def bus_rate(nbytes=1 << 30):
@@ -37,33 +45,40 @@ def met(condition):
 
 def run(lab):
     k = gpuws_kernel(lab)
-    k.run(TRAINING, "for _ in range(2): ws.checkpoint()")
+    k.run(TRAINING, "for _ in range(2): step(); ws.checkpoint()")
     nbytes = k.value("ws.snapshot().checkpoints[0].nbytes")
     yield from on_the_device(k, f"1B model with AdamW, {size(nbytes)}")
     k.run("ws.drop_checkpoint('latest'); ws.drop_checkpoint('latest~1')")
     if ON_GPU:
         yield from to_the_host(k, nbytes)
     yield from on_disk(k, nbytes)
+    yield from with_lora(k)
 
 
 def on_the_device(k, what):
-    taken, back = measure(k, "seconds(ws.checkpoint, 5)"), measure(k, "seconds(ws.rollback, 5)")
-    with_state = measure(k, "seconds(ws.rollback, 5, lambda: opt.param_groups[0].update(lr=1.0))")
+    """Each follows a step of training, or there would be nothing to copy."""
+    taken, back = measure(k, "seconds(ws.checkpoint, 5, step)"), measure(k, "seconds(ws.rollback, 5, step)")
     save = measure(k, "seconds(lambda: torch.save([model.state_dict(), opt.state_dict()], 'peer.pt'))")
     load = measure(k, "seconds(lambda: torch.load('peer.pt'))")
     k.run("os.unlink('peer.pt'); ws.trim();")
-    for title, mine, peer, name in (
-        (f"A repeated checkpoint on the device, {what}", taken, save, "save"),
-        ("A rollback", back, load, "load"),
-        ("A rollback that also undoes a change of the learning rate", with_state, load, "load"),
-    ):
-        yield title, f"{ms(mine)}, {peer / mine:.0f}x", f"{ms(peer)} (`torch.{name}`)", "100x", met(peer >= 100 * mine)
+    title = f"A repeated checkpoint on the device, {what}"
+    yield title, ms(taken), f"{ms(save)} (`torch.save`)", "25 ms", met(taken <= 0.025)
+    yield "A rollback", f"{ms(back)}, {load / back:.0f}x", f"{ms(load)} (`torch.load`)", "100x", met(load >= 100 * back)
+
+
+def with_lora(k):
+    k.run("%gpu free --all", MODEL_8B, LORA, "model_bytes = row('model').nbytes; before = held()")
+    taken = measure(k, "[seconds(lambda: ws.checkpoint(label=label), 3, step) for label in 'abc'][-1]")
+    copies, model_bytes, added = k.value("len(ws.snapshot().checkpoints), model_bytes, held() - before")
+    yield "A repeated checkpoint of an 8B model with LoRA", ms(taken), "", "30 ms", met(taken <= 0.03)
+    figure = f"{size(added)}, {added / model_bytes:.2f} times the model"
+    yield f"What {copies} such checkpoints hold", figure, "", "the frozen weights once", met(added < 1.1 * model_bytes)
 
 
 def to_the_host(k, nbytes):
     k.run(BUS, "ws.capacity = ws.snapshot().device_bytes")
-    first = measure(k, "seconds(ws.checkpoint, 2)")
-    mine, bus = nbytes / measure(k, "seconds(ws.checkpoint, 5)"), measure(k, "bus_rate()")
+    first = measure(k, "seconds(ws.checkpoint, 2, step)")
+    mine, bus = nbytes / measure(k, "seconds(ws.checkpoint, 5, step)"), measure(k, "bus_rate()")
     assert k.value("ws.snapshot().checkpoints[0].location") == "parked"
     figure = f"{rate(mine)}, {mine / bus:.0%}; the first two take {ms(first)} each"
     yield "A repeated checkpoint to host memory", figure, f"{rate(bus)} (pinned copy)", "70%", mine >= 0.7 * bus

@@ -265,8 +265,8 @@ def _attribute_paths(steps: list[dis.Instruction]) -> list[Read]:
         is_text = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
         mapping = _mapping_in(attributes, next(rest), next(rest, step)) if is_text else None
         key = ".".join([root, *attributes]) if mapping is None else f"{'.'.join([root, *mapping])}[{step.argval!r}]"
-        path = tuple(attributes) if mapping is None else (*mapping, ast.Constant(step.argval))
-        reads[key] = Read(key, root, path, "all")
+        path: list[str | ast.expr] = [*attributes] if mapping is None else [*mapping, ast.Constant(step.argval)]
+        reads[key] = Read(key, root, tuple(path), "all")
     return list(reads.values())
 
 
