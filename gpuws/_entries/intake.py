@@ -127,7 +127,8 @@ class Intake:
 
     def move_in(self, name: str, parts: Parts, is_new: bool) -> None:
         """Move in place what can be moved. `is_new` says that the user's code has not had the object yet."""
-        movable = [buffer for buffer in self._outside(parts) if buffer.can_move()]
+        # What is attached stays on its owner's memory, and goes on following the owner.
+        movable = [b for b in self._outside(parts) if b.can_move() and not self._blocks.is_read_only(b.address)]
         if not is_new and any(buffer.device is not None for buffer in movable) and pools.torch_has_graphs():
             # A captured graph would go on using the old addresses.
             movable = [buffer for buffer in movable if buffer.device is None]

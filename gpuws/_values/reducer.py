@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib
 import io
+import logging
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -139,7 +140,8 @@ def _rule_for(kind: type) -> Rule:
         return Rule(lambda value, traversal: registered(value), "constant" if is_constant else "part")
     # A library's type that is hashed by its contents, such as a dtype or a time zone, is as good as immutable.
     is_hashed_by_contents = kind.__hash__ not in (object.__hash__, None)
-    if issubclass(kind, enum.Enum | Region) or (is_hashed_by_contents and origins.is_library_module(kind.__module__)):
+    is_constant = is_hashed_by_contents and origins.is_library_module(kind.__module__)
+    if is_constant or issubclass(kind, enum.Enum | Region | logging.Logger):
         return Rule(_reduce_by_protocol, "constant")
     return Rule(_reduce_by_protocol, "node" if kind.__weakrefoffset__ else "part", _has_own_pickling(kind))
 

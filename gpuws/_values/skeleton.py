@@ -38,6 +38,7 @@ class _Pickler(pickle.Pickler):
         self.regions: list[Region] = []
         self.nodes: dict[int, tuple[int, weakref.ref[object]]] = {}
         self.writable_files: set[str] = set()
+        self.globals: set[int] = set()  # The identities of what is stored by name, as `torch.float32` is.
         self.latest = 0  # The identity of the object that a failure is about.
         self._positions: dict[int, int] = {}  # Of the regions, by the identities of their holders.
         self._forms: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -48,9 +49,12 @@ class _Pickler(pickle.Pickler):
         self.latest = identity(value)
         reduce, nature, needs_trial = self.reducer.rules[type(value)]
         reduction = reduce(value, self.reducer)
-        if needs_trial and not isinstance(reduction, str):
+        if isinstance(reduction, str):
+            self.globals.add(self.latest)
+            return reduction
+        if needs_trial:
             reduction = self.trial.completed(value, reduction)
-        if nature != "node" or isinstance(reduction, str):
+        if nature != "node":
             return reduction
         position, _ = self.nodes.setdefault(self.latest, (len(self.nodes), weakref.ref(value)))
         make, arguments, state, items, pairs, set_state = in_full(reduction)
@@ -173,8 +177,15 @@ def take_apart(value: object, label: str, is_held: Callable[[int], bool] = lambd
 
 
 def _mutable_objects(pickler: _Pickler) -> tuple[list[Any], dict[int, int]]:
-    """Those that were pickled, in that order, and the index in the memo of each, by its identity."""
-    by_place = {place: item for place, item in pickler.memo.copy().values() if type(item) not in _IMMUTABLE}
+    """Those that were pickled, in that order, and the index in the memo of each, by its identity.
+
+    A global is no part of the value, so two values that refer to one do not belong together.
+    """
+    by_place = {
+        place: item
+        for place, item in pickler.memo.copy().values()
+        if type(item) not in _IMMUTABLE and identity(item) not in pickler.globals
+    }
     places = sorted(by_place)
     objects = list(map(by_place.__getitem__, places))
     return objects, dict(zip(map(identity, objects), places, strict=True))

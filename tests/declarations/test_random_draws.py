@@ -126,7 +126,7 @@ def test_a_cell_that_only_speaks_of_a_seed_sets_none(sh, cell):
     ids=["hidden by draws", "in a function", "in no code that is seen", "in a declaration"],
 )
 def test_seeding_is_noticed_however_it_is_done(sh, above):
-    sh.run("def start(): np.random.seed(0)\nstarts = [start]")
+    sh.run("def start(): np.random.seed(0)\nstarts = [start]", "np.random.seed(1)", "start(); np.random.rand();")
     for n in (3, 6):
         sh.run(*(cell.format(n) for cell in above), "%gpu x = np.random.rand(3)")
     sh.run(*(cell.format(6) for cell in above))

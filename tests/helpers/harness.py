@@ -113,7 +113,9 @@ def lacking(what):
 
 
 def require(module):
-    if importlib.util.find_spec(module) is None:
+    """A folder of tests with the same name, such as `notebook`, is not that module."""
+    spec = importlib.util.find_spec(module)
+    if spec is None or list(spec.submodule_search_locations or ()) == [str(Path(__file__).parents[1] / module)]:
         lacking(module)
 
 

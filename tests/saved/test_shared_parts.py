@@ -28,6 +28,14 @@ def test_a_rollback_leaves_alone_the_memory_that_a_tensor_was_pointed_at(sh):
     assert sh.value("view.tolist() == before and view.data_ptr() == weight.data_ptr()")
 
 
+def test_entries_that_only_refer_to_the_same_globals_are_rolled_back_apart(sh):
+    require("torch")
+    sh.run(SETUP, "import logging\ndef make(): return [mlp(), torch.int8, np.add, ..., logging.getLogger('a'), 0]")
+    sh.run("%gpu --keep a = make()", "%gpu --keep b = make()", "%gpu checkpoint", "a[-1] = b[-1] = 1")
+    sh.run("%gpu rollback a")
+    assert sh.value("a[-1], b[-1], list(ws.checkpoint('a').names)") == (0, 1, ["a"])
+
+
 def test_a_rollback_leaves_alone_the_arrays_that_it_never_saved(sh):
     sh.run("table = xp.zeros((500, 2))", "%gpu --keep --object d = {'column': table[:, 0]}")
     sh.run("%gpu --keep x = xp.zeros(3)", "%gpu --keep y = xp.zeros(3)", "%gpu --keep z = {'a': xp.zeros(3)}")

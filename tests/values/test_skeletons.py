@@ -319,6 +319,12 @@ def test_sparse_matrices(xp, module, form, carried):
     assert matrix.format == form and (matrix.toarray() == expected).all()
 
 
+def test_a_lazy_module_keeps_its_device_and_dtype(torch):
+    twin = restarted(torch.nn.LazyBatchNorm1d(device=DEVICE, dtype=torch.float64))
+    assert twin(torch.rand(3, 4, device=DEVICE, dtype=torch.float64)).shape == (3, 4)
+    assert twin.weight.requires_grad and list(dict(twin.named_parameters())) == ["weight", "bias"]
+
+
 def test_a_sparse_tensor(torch):
     tensor = torch.eye(64, device=DEVICE).to_sparse()
     assert torch.equal(restarted(tensor).to_dense(), tensor.to_dense())

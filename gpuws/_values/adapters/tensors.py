@@ -215,6 +215,10 @@ def _state(tensor: Any, traversal: Traversal) -> tuple[Any, ...] | None:
 
 def reduce_tensor(tensor: Any, traversal: Traversal) -> Reduction:
     with without_overrides():
+        if isinstance(tensor, _torch().nn.parameter.UninitializedTensorMixin):
+            empty = tensor.data  # PyTorch's own pickling forgets a lazy tensor's device and dtype.
+            arguments = (type(tensor), wants_gradient(tensor), empty.untyped_storage(), *_geometry(empty))
+            return dense_tensor, arguments, _state(tensor, traversal), None, None, set_state
         if is_ordinary(tensor):
             head = (type(tensor), wants_gradient(tensor))
             if tensor.layout is _torch().strided:

@@ -28,6 +28,9 @@ class PythonStream(Stream):
     def seed(self) -> str | None:
         return mersenne.seed_of(random.Random.getstate(self._generator)[1])
 
+    def is_at_seed(self) -> bool:
+        return mersenne.is_untwisted(random.Random.getstate(self._generator)[1])
+
     def ending(self) -> str:
         return packed(self.state())
 
@@ -73,10 +76,16 @@ class NumpyStream(Stream):
     def state(self) -> bytes:
         return json.dumps([self._fields(), self._children()], default=_digest_of_array).encode()
 
+    def _words(self) -> list[int]:
+        """Empty unless it is a Mersenne Twister that was seeded the old way, which leaves no record."""
+        is_twister = self._bits.seed_seq is None and isinstance(self._bits, np.random.MT19937)
+        return self._fields()["state"]["key"][: mersenne.WORDS_NEEDED].tolist() if is_twister else []
+
     def seed(self) -> str | None:
-        if self._bits.seed_seq is None and isinstance(self._bits, np.random.MT19937):
-            return mersenne.seed_of(self._fields()["state"]["key"][: mersenne.WORDS_NEEDED].tolist())
-        return seed_in_sequence(self._bits.seed_seq)
+        return mersenne.seed_of(words) if (words := self._words()) else seed_in_sequence(self._bits.seed_seq)
+
+    def is_at_seed(self) -> bool:
+        return bool(words := self._words()) and mersenne.is_untwisted(words)
 
     def ending(self) -> str:
         return packed(json.dumps([self._fields(), self._children()], default=np.ndarray.tolist).encode())

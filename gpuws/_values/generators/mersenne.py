@@ -24,6 +24,12 @@ def seed_of(words: Sequence[int]) -> str | None:
     return None
 
 
+def is_untwisted(words: Sequence[int]) -> bool:
+    """Whether it has been seeded, and nothing has been drawn since."""
+    sample = list(words[_FIRST : _FIRST + _COUNT])
+    return bool(_numpy_seed(sample) or _python_seed(sample))
+
+
 def _before_the_twist(words: Sequence[int]) -> list[int]:
     def joined(index: int) -> int:
         """The top bit of the earlier word at this index, with the other bits of the next."""

@@ -41,7 +41,8 @@ def look_at(key: str, stream: Stream) -> Seeding:
         _seedings()[key] = Seeding(variable)
     known, shown = _seedings()[key], stream.seed()
     state = b"" if shown is None else stream.state()
-    if shown is not None and (shown != known.seed or state == known.first_state != known.last_state):
+    has_gone_back = shown and state != known.last_state and (state == known.first_state or stream.is_at_seed())
+    if shown is not None and (shown != known.seed or has_gone_back):
         known.seed, known.first_state = shown, state
         known.renew()
     known.last_state = state

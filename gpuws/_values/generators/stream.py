@@ -62,6 +62,10 @@ class Stream(abc.ABC):
         """Whether nothing has been drawn since it was seeded. Asked of one that an evaluation has made."""
         return False
 
+    def is_at_seed(self) -> bool:
+        """Whether its state shows that it has only just been seeded. Asked only of one that shows a seed."""
+        return False
+
     def state_when_seeded(self) -> bytes | None:
         """The state that was given up if it has been seeded since `begin`, for a generator that can tell."""
         return None

@@ -40,6 +40,8 @@ class TorchStream(Stream):
     def is_unused(self) -> bool:
         return self.state() == _bytes_of(self._torch.Generator().manual_seed(self._generator.initial_seed()))
 
+    is_at_seed = is_unused
+
 
 def _bytes_of(generator: Any) -> bytes:
     return bytes(generator.get_state().numpy())
