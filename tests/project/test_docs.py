@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
         ("api.md", []),
         ("data.md", ["doubled"]),
         ("checkpoints.md", ["weights"]),
+        ("resume.md", ["heat"]),
         ("native.md", []),
         pytest.param("kernels.md", ["a"], marks=[pytest.mark.gpu, pytest.mark.occupies_card]),
     ],
