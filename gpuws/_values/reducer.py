@@ -253,6 +253,8 @@ def _children(visit: Visit, reducer: Reducer) -> Iterator[Visit]:
         yield from _entries(visit, value.items())
     elif type(value) in (list, tuple, set, frozenset):
         yield from _items(visit, value)
+    elif (region := tensors.only_part(value)) is not None:  # A model is mostly these, and reducing one is slow.
+        yield Visit(region, visit, "")
     elif type(value) not in SCALARS and not issubclass(type(value), _OPAQUE):
         reduction = reducer.reduce(value)
         if not isinstance(reduction, str):

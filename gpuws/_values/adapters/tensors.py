@@ -233,6 +233,15 @@ def reduce_tensor(tensor: Any, traversal: Traversal) -> Reduction:
     return reduction
 
 
+def only_part(value: Any) -> StorageRegion | None:
+    """The memory of a plain tensor that has neither attributes nor hooks."""
+    if not is_tensor(value) or type(value) not in (_torch().Tensor, _torch().nn.Parameter):
+        return None
+    if vars(value) or any(getattr(value, name) for name in _HOOKS) or not is_dense(value):
+        return None
+    return region if (region := region_of(value.untyped_storage())).nbytes else None
+
+
 def elements_of(tensor: Any) -> Elements:
     """The elements of a dense tensor. They are read as integers, since NumPy and CuPy lack some of its dtypes."""
 
