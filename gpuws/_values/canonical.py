@@ -95,6 +95,11 @@ def _of_module(owner: Any, comparer: Comparer) -> object:
     return comparer.state_of(type(owner), attributes)
 
 
+def _of_hook_handle(handle: Any, comparer: Comparer) -> object:
+    """It has only a hook's number and table, and the hook counts with its module."""
+    return None
+
+
 def _of_compiled_module(module: Any, comparer: Comparer) -> object:
     return [module._orig_mod]
 
@@ -200,6 +205,7 @@ _FORMS: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
     ("torch._dynamo.eval_frame", "OptimizedModule", _of_compiled_module),
     ("torch.nn", "Module", _of_module),
     ("torch.optim", "Optimizer", _of_module),
+    ("torch.utils.hooks", "RemovableHandle", _of_hook_handle),
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", _of_tokenizer),
     ("transformers.trainer", "Trainer", _of_trainer),
     ("scipy.sparse._data", "_data_matrix", _of_sparse_matrix),

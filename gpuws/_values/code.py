@@ -107,7 +107,10 @@ def _cloudpickle_reduction(definition: object) -> Reduction:
 def reduce_class(kind: type, traversal: Traversal) -> Reduction:
     if current_version(kind) is not None:
         return by_name(f"{kind.__module__}:{kind.__qualname__}")
-    return _cloudpickle_reduction(kind)
+    reduction = _cloudpickle_reduction(kind)
+    if isinstance(reduction, tuple) and len(reduction) > 2:
+        reduction[2][0]["__qualname__"] = kind.__qualname__  # Cloudpickle leaves this out, and digests go by it.
+    return reduction
 
 
 def reduce_function(function: FunctionType, traversal: Traversal) -> Reduction:

@@ -4,7 +4,6 @@ The files that the peers load lie in RAM. Cells go to the kernel directly, so th
 """
 
 import contextlib
-import re
 import tempfile
 import time
 
@@ -14,11 +13,11 @@ from front_ends import write_notebook
 from spares import ready_spare, serve, spare_of
 
 ROUNDS = 2  # With a spare. The slowest is reported.
-STEPS_BEFORE_THE_KILL = 40
+STEPS_BEFORE_THE_KILL = 90
 LOAD = "%load_ext gpuws"
 # Without a GPU the models have as many tensors as on one, but tiny ones.
 IMPORTS = f"""
-import torch, transformers
+import os, torch, transformers
 from transformers import LlamaConfig, LlamaForCausalLM
 transformers.logging.disable_progress_bar()
 DEVICE, SHRINK = {("cuda", 1) if ON_GPU else ("cpu", 32)}
@@ -32,7 +31,7 @@ def llama(layers, width, inner, words, dtype):
 LARGE, SMALL = "llama(32, 4096, 14336, 128256, torch.bfloat16)", "llama(16, 2048, 8192, 32000, torch.float32)"
 TOKEN = """
 with torch.no_grad(): token = model(torch.arange(8, device=DEVICE)[None]).logits[0, -1].argmax().item()
-print("result", token, flush=True)
+print(f"result of {os.getpid()}:", token, flush=True)
 """
 STEP = f"""
 def step(model, opt):
@@ -41,7 +40,8 @@ def step(model, opt):
     loss.backward(); opt.step(); opt.zero_grad()
     return loss.item()
 """
-LOOP = "for number in range({}, 10**6):\n    step(model, opt); print('result', number, flush=True)"
+# A resumed cell shows its earlier output again, so each line says which process it is from.
+LOOP = "for number in range({}, 10**6):\n    step(model, opt); print(f'result of {{os.getpid()}}:', number, flush=True)"
 OPTIMIZER = "opt = torch.optim.AdamW(model.parameters(), lr=1e-5)"
 
 
@@ -77,8 +77,9 @@ class Notebook:
         began, self._requests = time.perf_counter(), []
         self.k.crash()
         answered = time.perf_counter() - began
+        result = f"result of {self.k.pid}:"
         self.start(*self.cells)
-        printed = self.wait("result")
+        printed = self.wait(result)
         return answered, time.perf_counter() - began, printed
 
 
@@ -120,16 +121,17 @@ def next_step(spare, ordinary, plain, folder):
     for notebook in spare, ordinary:
         notebook.start(*notebook.cells[2:])
     for notebook in spare, ordinary:
-        notebook.wait(f"result {STEPS_BEFORE_THE_KILL}\n")
+        notebook.wait(f": {STEPS_BEFORE_THE_KILL}\n")
         notebook.stop_cell()
     plain.wait()
 
     def measure(notebook):
         notebook.k.pid  # noqa: B018  # A busy kernel could not tell.
         notebook.start(notebook.cells[-1])
-        notebook.wait("result")
+        notebook.wait("goes on from" if notebook is not plain else "result")
+        time.sleep(1)
         *seconds, printed = notebook.crash_and_run_all()
-        assert not re.search(r"result 0\b", printed), f"the run started over: {printed}"
+        assert notebook is plain or "goes on from" in printed, printed
         notebook.stop_cell()
         return seconds
 

@@ -25,6 +25,7 @@ def keep(number, name):
 def train(number, seed):
     try: return comparisons.train(comparisons.Subject(globals()[f"model{number}"], *globals()[f"rest{number}"]), seed)
     except Exception as error: return repr(error)
+def digests(names): return {name: internals.digest(globals()[f"model{number}"]) for number, name in enumerate(names)}
 def twin(name):
     made = comparisons.make(name)
     return [comparisons.train(made, seed) for seed in range(3)]
@@ -53,6 +54,7 @@ def test_training_goes_on_as_a_twins_does(lab, families):
     k.run(f"for pair in enumerate({names}): keep(*pair)")
     k.run("%gpu keep " + " ".join(f"model{number} rest{number}" for number in range(len(names))))
     k.run("%gpu checkpoint --label untrained")
+    untrained = k.value(f"digests({names})")
     assert differing(0) == {}
     k.run("%gpu checkpoint --label trained")
     assert differing(1) == {}
@@ -61,6 +63,8 @@ def test_training_goes_on_as_a_twins_does(lab, families):
     k.restart(crash=True)
     k.run(PRELUDE, SETUP, "%gpu restore")
     assert differing(1) == {}
+    k.run("%gpu rollback --label untrained")
+    assert k.value(f"digests({names})") == untrained  # Or a run would take its model for changed.
     k.run("%gpu rollback --label trained")
     assert differing(1) == {}
     k.run("%gpu dump --to saved", "%gpu free --all", "gc.collect()", "%gpu restore --from saved")

@@ -273,6 +273,10 @@ def write_empty_dump(directory, share_left_free):
     DumpWriter(str(directory), "host", print).write([], (), share_left_free=share_left_free)
 
 
+def digest(value):
+    return _runtime().runs._variables.digest(value)
+
+
 def make_save_due():
     """Have the running resume cell save at its next chance, and note its headers however often they come round."""
     if running := _runtime().runs._running:
