@@ -16,7 +16,7 @@ from .._entries.store import Store
 from .._entries.surroundings import Surroundings
 from .._errors import Error, UnknownName, suggestion
 from .._memory.selection import LazyBackend
-from .._process import renew_at_fork
+from .._process import gc_disabled, renew_at_fork
 from .._units import as_word, format_list
 from .._values.generators import global_state
 from .._values.header import header_of
@@ -149,6 +149,7 @@ class Checkpoints:
         """Raise `OutOfMemory` unless automatic checkpoints may take so much more."""
         self.room.require_ram(nbytes)
 
+    @gc_disabled()
     def survey(self, entries: list[Entry], variables: Mapping[str, object] = {}) -> Survey:
         """What an automatic checkpoint of these would hold. Nothing is copied."""
         return self._capturer.survey(self._capturer.capture(entries, variables, is_automatic=True))
@@ -159,6 +160,7 @@ class Checkpoints:
         is_known = len(checksums := checksums_of(checkpoint)) == len(self._entries(label)[0].members)
         return Survey(checkpoint.entries, checksums, {}).digests if is_known else {}
 
+    @gc_disabled()
     def take(self, names: Sequence[object], label: str) -> Taken:
         with self._turn, contextlib.closing(self.saver("anywhere")) as saver:
             if not (entries := self._capturer.choose(names, only_kept=True)):
@@ -223,6 +225,7 @@ class Checkpoints:
 
     # Putting them back.
 
+    @gc_disabled()
     def put_back(
         self,
         label: str,

@@ -21,7 +21,7 @@ from .._memory.backend import Block, Owner
 from .._memory.heap import Span
 from .._memory.scans import Scan, Scanned
 from .._memory.selection import LazyBackend
-from .._process import in_background
+from .._process import gc_disabled, in_background
 from .._units import MiB
 from .._values.generators import global_state
 from .capture import Captured, Capturer, Survey
@@ -93,6 +93,7 @@ class Saver:
         """False while room is being made, within a graph capture, and after a fatal CUDA error."""
         return (self._making is None or self._making.done()) and self._capturer.can_wait()
 
+    @gc_disabled()
     def begin(self, entries: list[Entry], variables: Mapping[str, object] = {}) -> bool:
         """Start copying beside the user's work, so that the next `save` has less to do. False while room is made."""
         with self._turn:
@@ -114,6 +115,7 @@ class Saver:
             self._contents.update(zip(targets, (scanned.checksum for scanned in result()), strict=True))
             self._begun.pop()
 
+    @gc_disabled()
     def save(
         self,
         label: str,
