@@ -181,6 +181,8 @@ class Notebook(Frontend):
         native.show_output()
         native.tend()
         self._shown.note(result)
+        if result is not None and result.success and self._store.checkpoints() and self._runtime.may_have_runs():
+            self._runtime.runs.note_cell(self._shell.transform_cell(result.info.raw_cell))
         explain_and_release(result and result.error_in_exec, self._runtime)
         self._sweeper.sweep(self._named, history.left_by(result))
         self._record()

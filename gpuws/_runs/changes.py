@@ -1,6 +1,7 @@
 """Which variables hold a run's changes, and taking those changes out of them again."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ class Changes:
         self._store = store
         self._checkpoints = checkpoints
         self._variables = variables
+        self._bound_at: dict[str, float] = {}
+
+    def note_bound(self, names: Iterable[str]) -> None:
+        """A plain cell has given these their values, even if one is by chance what a run had left there."""
+        self._bound_at |= dict.fromkeys(names, time.time())
 
     def note_applied(
         self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float, random_state: dict[str, Any]
@@ -61,7 +67,8 @@ class Changes:
         now = self._variables.fingerprints(start.applied)
         for name in start.applied:
             is_same = self.is_same_object(attempt, name)
-            if now.get(name) == start.fingerprints[name]:
+            is_replaced = not is_same and self._bound_at.get(name, 0) > start.order
+            if is_replaced or now.get(name) == start.fingerprints[name]:
                 continue
             if start.left is None:
                 holders.as_left.extend([name] if is_same else [])

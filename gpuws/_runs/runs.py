@@ -1,5 +1,6 @@
 """Deciding what becomes of a run when its cell is executed, and freeing and restoring runs."""
 
+import ast
 import contextlib
 import os
 import time
@@ -28,6 +29,7 @@ from .attempts import Attempt, Save, Start, all_attempts, as_notes
 from .cell import Cell
 from .changes import Changes
 from .execution import Execution
+from .flow import flow_of
 from .saves import Console, Saves, no_room
 from .selection import Selection
 from .variables import Variables, is_atom, take_place_of
@@ -314,6 +316,10 @@ class Runs:
         return path
 
     # What other commands do to runs.
+
+    def note_cell(self, source: str) -> None:
+        """Call after each cell that has run to its end, with its text as plain Python."""
+        self._changes.note_bound(flow_of(ast.parse(source).body, loops_run=False).bound)
 
     def hand_back(self, names: Iterable[str]) -> dict[str, str]:
         """Call before these entries are declared. Returns a note for the status of each that a run had changed."""

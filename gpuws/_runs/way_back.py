@@ -13,11 +13,14 @@ from typing import Any
 
 from .._errors import Error
 from .._values.generators import global_state
+from .._values.header import header_of
+from .._values.object_ids import known_id
 from . import obstacles
 from .attempts import Attempt, Save
 from .cell import Cell
 from .draws import workers_watched
 from .iterators import Loop, OtherItems, Setting, State, is_bar, move_bar
+from .originals import is_original
 from .variables import Variables, take_place_of
 
 DEFINITIONS, HEADERS = "(definitions)", "(headers)"  # They are saved beside the variables.
@@ -133,10 +136,18 @@ class WayBack:
             self._rewound = {name: variables.get(name, _ABSENT) for name in names} | self._rewound
             variables.namespace.update(atoms)
             if first.copy is not None:
+                variables.namespace.update(self._originals_in(first.copy, names))
                 variables.put_back(first.copy, names)
             self._move_tools(first.marks)
             global_state.restore(first.random_state, self.generators(number))
         return first
+
+    def _originals_in(self, label: str, names: set[str]) -> dict[str, Any]:
+        """The header must get the very objects that it had, since it may change them and others may see that."""
+        originals = self._variables.originals.of(self._attempt.name, names)
+        saved = self._attempt.saved(label.removeprefix(self._attempt.label("")))
+        roots = {name: header_of(entry.recording.skeleton).root_node for name, entry in saved.items()}
+        return {name: value for name, value in originals.items() if roots.get(name) and roots[name] == known_id(value)}
 
     def _is_edited(self, number: int) -> bool:
         if not self._is_accepted:
@@ -176,7 +187,8 @@ class WayBack:
         entered = [number for number in self.headers if self._cell.is_with(number)]
         targets = {name for number in entered for name in self._cell.bound_by(number)} & saved.keys()
         held = [take_place_of(saved[name], variables.get(name), is_equal=False) for name in targets]
-        variables.put_back(self._attempt.label("last"), {*self._rewound, *targets})
+        originals = filter(is_original, saved) if self._rewound else ()
+        variables.put_back(self._attempt.label("last"), {*self._rewound, *targets, *originals})
         del held
         self._make_tools(before=len(self._cell.statements))
         variables.put_back(self._attempt.label("last"), [n for n in self._changed if "." in n and self._is_astray(n)])

@@ -168,7 +168,10 @@ class Runtime:
 
     def hand_back(self, names: Sequence[str]) -> dict[str, str]:
         """Take the changes of runs out of entries that are about to be declared. Returns notes for their status."""
-        return self.runs.hand_back(names) if any(copy.is_automatic for copy in self.checkpoints.all()) else {}
+        return self.runs.hand_back(names) if self.may_have_runs() else {}
+
+    def may_have_runs(self) -> bool:
+        return any(copy.is_automatic for copy in self.checkpoints.all())
 
     def attacher(self) -> "Attacher":
         if self._attacher is None:

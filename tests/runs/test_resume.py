@@ -88,6 +88,27 @@ def test_freeing_a_run_leaves_alone_what_was_declared_anew_before_the_question(s
     assert outcome(sh) == (7, [0, 1, 2, 3, 4, 5])
 
 
+def test_an_edit_above_counts_although_it_gives_what_the_run_had_left(sh):
+    cell = "%%gpu resume adding\ntotal += 1"
+    sh.run("total = 1", cell, cell, "total = 2", cell)
+    assert sh.value("total") == 3
+
+
+def test_a_with_statement_is_entered_again_with_the_array_that_it_had(sh):
+    cell = """
+        %%gpu resume doubling
+        with doubled(grid):
+            for step in range(6):
+                tick()
+                grid = grid + 1
+    """
+    sh.run("import contextlib\n@contextlib.contextmanager\ndef doubled(a): a *= 2; yield; a += 10")
+    sh.run(above := "grid = np.ones(3); view = grid[1:]")
+    cut_short(sh, cell)
+    sh.run(above, cell)
+    assert (ticks(sh), sh.value("grid.tolist(), view.tolist()")) == (3, ([8, 8, 8], [12, 12]))
+
+
 def test_a_run_with_no_save_past_its_start_starts_over(sh):
     sh.run(SETUP)
     assert sh.attempt(LOOP.replace("seen.append(step)", "1 / (2 - step)")).error == "ZeroDivisionError"
