@@ -45,7 +45,8 @@ class CellInputs:
 
     def _survey(self, unread: Container[str] = ()) -> Survey:
         survey = Survey(self._backend, self._namespace, called=None)
-        paths = tuple(read for read in self._reads.paths if read.root not in unread)
+        # Each magic becomes a call of `get_ipython`, which leads to all that the kernel has.
+        paths = tuple(read for read in self._reads.paths if read.root not in unread and read.root != "get_ipython")
         survey.add_code((), self._reads._replace(paths=paths), self._namespace)
         # A function may read the cell's own variables, as `step()` reads `batch`. What they held before is no input.
         survey.leave_out([key for key in survey.inputs if root_of(key) in self.binds - self.reads])

@@ -190,10 +190,6 @@ class Backend(ABC):
         """Read many pieces of an idle device's memory at once. Their checksums are those that `checksum` gives."""
 
     @abstractmethod
-    def start_scan(self, device: int, scans: Sequence[Scan], holder: object) -> Callable[[], list[Scanned]]:
-        """Like `scan`, but it goes on beside the user's work. The result waits for it. `holder` has the memory."""
-
-    @abstractmethod
     def checksum(self, array: Array) -> int:
         """Digest the contents of a host or device array, in a way that is sensitive to position."""
 

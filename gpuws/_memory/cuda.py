@@ -37,7 +37,6 @@ class _OpenDevice:
     context: Context
     memory: cuda_blocks.VirtualMemory
     checksum: Checksummer
-    background_stream: Any = None
 
 
 def _text(buffer: bytes) -> str:
@@ -253,20 +252,7 @@ class CudaBackend(Backend):
 
     def scan(self, device: int, scans: Sequence[Scan]) -> list[Scanned]:
         with self.using(device):
-            return self._open(device).checksum.launch(scans, in_background=False)()
-
-    def start_scan(self, device: int, scans: Sequence[Scan], holder: object) -> Callable[[], list[Scanned]]:
-        opened = self._open(device)
-        with self.using(device):
-            stream = opened.background_stream = opened.background_stream or opened.context.new_stream()
-            with stream:
-                fetch = opened.checksum.launch(scans, in_background=True)
-
-        def result(holder: object = holder) -> list[Scanned]:
-            with self.using(device), stream:
-                return fetch()
-
-        return result
+            return self._open(device).checksum.scan(scans)
 
     def checksums(self, arrays: Sequence[Array]) -> list[int]:
         by_device: dict[int, dict[int, Scan]] = {}

@@ -5,7 +5,7 @@ Checksums are stored with the keeper, so the function must stay the same from re
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import cupy
 import numpy as np
@@ -19,7 +19,6 @@ _THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _SCAN_THREADS = 512
 _SCAN_PIECE_BYTES = MiB  # One block of threads takes so much at a time.
-_BACKGROUND_BLOCKS = 16  # Enough to fill the bus, and they leave most multiprocessors to the user's kernels.
 
 # Each 8-byte word is keyed by its position and scrambled one-to-one; the results are summed, so
 # the order in which threads finish does not matter and a change to a single word always shows.
@@ -66,7 +65,7 @@ extern "C" __global__ void gpuws_checksum(u64 address, u64 nbytes, u64* total) {
 }
 """
 _SCAN = r"""
-struct Piece { u64 source, nbytes, target, signs, to_infinite, to_nan, first_word, result; };
+struct Piece { u64 source, nbytes, signs, to_infinite, to_nan, first_word, result; };
 
 // All the numbers in a word are tested at once. Without their signs, adding `to_infinite` carries into the sign bit
 // of each that is not finite, and adding `to_nan` into that of each NaN.
@@ -83,11 +82,10 @@ extern "C" __global__ void __launch_bounds__(512) gpuws_scan(const Piece* pieces
     for (u64 number = blockIdx.x; number < count; number += gridDim.x) {
         const Piece piece = pieces[number];
         const ulonglong2* source = (const ulonglong2*)piece.source;
-        ulonglong2* target = (ulonglong2*)piece.target;
-        const unsigned pairs = (piece.source | piece.target) % 16 ? 0 : piece.nbytes / 16;
+        const unsigned pairs = piece.source % 16 ? 0 : piece.nbytes / 16;
         Findings found = {0, 0, 0};
         for (unsigned first = threadIdx.x; first < pairs; first += 4 * blockDim.x) {
-            ulonglong2 loaded[4];  // Each byte is read once, so the checksum is that of the copy.
+            ulonglong2 loaded[4];  // Four loads are in flight at once.
             #pragma unroll
             for (unsigned k = 0; k < 4; ++k)
                 if (first + k * blockDim.x < pairs) loaded[k] = source[first + k * blockDim.x];
@@ -95,7 +93,6 @@ extern "C" __global__ void __launch_bounds__(512) gpuws_scan(const Piece* pieces
             for (unsigned k = 0; k < 4; ++k) {
                 const unsigned i = first + k * blockDim.x;
                 if (i >= pairs) break;
-                if (target) target[i] = loaded[k];
                 found.add(loaded[k].x, 2 * i, piece);
                 found.add(loaded[k].y, 2 * i + 1, piece);
             }
@@ -104,7 +101,6 @@ extern "C" __global__ void __launch_bounds__(512) gpuws_scan(const Piece* pieces
             u64 word = 0;
             for (unsigned k = 0; k < 8 && 8 * i + k < piece.nbytes; ++k) {
                 const unsigned char byte = ((const unsigned char*)piece.source)[8 * i + k];
-                if (target) ((unsigned char*)piece.target)[8 * i + k] = byte;
                 word |= (u64)byte << (8 * k);
             }
             found.add(word, i, piece);
@@ -131,15 +127,14 @@ def _masks(format: FloatFormat | None) -> tuple[int, int, int]:
 
 def _pieces(scans: Sequence[Scan]) -> Array:
     """A row for each `Piece`."""
-    rows = [(s.address, s.nbytes, s.target, *_masks(s.format), 0, number) for number, s in enumerate(scans)]
+    rows = [(s.address, s.nbytes, *_masks(s.format), 0, number) for number, s in enumerate(scans)]
     counts = np.array([-(-scan.nbytes // _SCAN_PIECE_BYTES) for scan in scans], np.int64)
-    pieces = np.repeat(np.array(rows, np.uint64).reshape(-1, 8), counts, axis=0)
+    pieces = np.repeat(np.array(rows, np.uint64).reshape(-1, 7), counts, axis=0)
     places = np.arange(len(pieces)) - np.repeat(np.cumsum(counts) - counts, counts)
     starts = (places * _SCAN_PIECE_BYTES).astype(np.uint64)
     pieces[:, 0] += starts
     pieces[:, 1] = np.minimum(pieces[:, 1] - starts, np.uint64(_SCAN_PIECE_BYTES))
-    pieces[:, 2] += starts * (pieces[:, 2] != 0)
-    pieces[:, 6] = starts // np.uint64(8)
+    pieces[:, 5] = starts // np.uint64(8)
     return pieces
 
 
@@ -173,13 +168,9 @@ class Checksummer:
             self._kernel((blocks,), (_THREADS,), (np.uint64(address), np.uint64(nbytes), self._total))
             return int(self._total.get())
 
-    def launch(self, scans: Sequence[Scan], in_background: bool) -> Callable[[], list[Scanned]]:
-        """It runs on the current stream. The result waits for it, and is called with the same stream current."""
+    def scan(self, scans: Sequence[Scan]) -> list[Scanned]:
+        """It runs on the current stream, and is waited for."""
         pieces, results = cupy.asarray(_pieces(scans)), cupy.zeros((len(scans), 2), np.uint64)
-        if blocks := min(len(pieces), _BACKGROUND_BLOCKS) if in_background else len(pieces):
-            self._scan_kernel((blocks,), (_SCAN_THREADS,), (pieces, np.uint64(len(pieces)), results))
-
-        def fetch(pieces: Array = pieces) -> list[Scanned]:
-            return list(map(Scanned._make, results.get().tolist()))
-
-        return fetch
+        if len(pieces):
+            self._scan_kernel((len(pieces),), (_SCAN_THREADS,), (pieces, np.uint64(len(pieces)), results))
+        return list(map(Scanned._make, results.get().tolist()))

@@ -13,7 +13,6 @@ import numpy as np
 import xxhash
 
 from .._errors import Error, OutOfMemory
-from .._process import in_background
 from .._units import format_size
 from . import system
 from .backend import HOST_CARD, RAM_CARD, Array, Backend, Block, DeviceState, Layout, Owner, bytes_at, piece_indices
@@ -182,16 +181,7 @@ class HostBackend(Backend):
             ctypes.memmove(target, source, nbytes)
 
     def scan(self, device: int, scans: Sequence[Scan]) -> list[Scanned]:
-        return [
-            scan_on_host(bytes_at(address, nbytes), format, bytes_at(target, nbytes) if target else None)
-            for address, nbytes, format, target in scans
-        ]
-
-    def start_scan(self, device: int, scans: Sequence[Scan], holder: object) -> Callable[[], list[Scanned]]:
-        def work(holder: object = holder) -> list[Scanned]:
-            return self.scan(device, scans)
-
-        return in_background(work).result
+        return [scan_on_host(bytes_at(address, nbytes), format) for address, nbytes, format in scans]
 
     def checksum(self, array: Array) -> int:
         return host_checksum(array if isinstance(array, np.ndarray) else array.get())

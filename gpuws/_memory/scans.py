@@ -1,4 +1,4 @@
-"""One read of some memory, which gives its checksum, tells whether its numbers are finite, and may copy it."""
+"""One read of some memory, which gives its checksum and tells whether its numbers are finite."""
 
 from typing import NamedTuple
 
@@ -37,18 +37,14 @@ class Scan(NamedTuple):
     address: int
     nbytes: int
     format: FloatFormat | None = None  # Without one, the memory counts as finite.
-    target: int = 0  # Where to copy it, if anywhere.
 
 
 class Scanned(NamedTuple):
-    checksum: int  # Of a copy, it is that of what was written, even if the source was changing meanwhile.
+    checksum: int
     worst: int
 
 
-def scan_on_host(memory: Bytes, format: FloatFormat | None, target: Bytes | None) -> Scanned:
-    if target is not None:
-        np.copyto(target, memory)
-        memory = target
+def scan_on_host(memory: Bytes, format: FloatFormat | None) -> Scanned:
     if format is None:
         return Scanned(xxhash.xxh3_64_intdigest(memory.data), FINITE)
     digest, largest = xxhash.xxh3_64(), 0

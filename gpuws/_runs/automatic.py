@@ -21,10 +21,10 @@ _WITHOUT = "A crash in this cell could leave what it trains half-written."
 
 
 class AutomaticCheckpoints:
-    """Each is begun after an iteration's last step, and completed before the next iteration's first.
+    """Each is taken just before an iteration's first step. `prepare` is called first, within the stall.
 
-    Weights and optimizer state do not change in between, so the copy overlaps the forward and backward pass.
-    `prepare` is called within the stall, just before a checkpoint is completed.
+    The copy does not overlap the forward and backward pass. Launches wait behind it on the bus, so that gains
+    little, and hides a part of the stall from the budget.
     """
 
     def __init__(
@@ -34,7 +34,6 @@ class AutomaticCheckpoints:
         recorder: Recorder,
         checkpoints: Checkpoints,
         pace: Pace,
-        nbytes: int,
         prepare: Callable[[], None],
         say_once: Callable[[str], None],
     ) -> None:
@@ -43,12 +42,10 @@ class AutomaticCheckpoints:
         self._recorder = recorder
         self._checkpoints = checkpoints
         self._pace = pace
-        self._nbytes = nbytes
         self._prepare = prepare
         self._say_once = say_once
         self._saver = checkpoints.saver()
         self._label = AUTOMATIC + os.urandom(4).hex()  # That of an earlier crash may still be waiting.
-        self._entries: list[Entry] = []  # Those of the checkpoint that has been begun.
         self._unstorable: set[str] = set()
         self._has_given_up = False
 
@@ -59,22 +56,17 @@ class AutomaticCheckpoints:
         except MemoryError:
             self._give_up_for_room(trained, f" ({format_size(nbytes)})")
 
-    def after_iteration(self) -> None:
-        if time.monotonic() >= self._pace.due and not self._entries and not self._has_given_up:
-            self._attempt(self._begin)
-
     def before_iteration(self) -> None:
-        if self._entries:
-            self._attempt(self._complete)
-            self._entries = []
+        if time.monotonic() >= self._pace.due and not self._has_given_up:
+            self._attempt()
 
     def close(self) -> None:
         self._saver.close()
 
-    def _attempt(self, work: Callable[[], bool]) -> None:
+    def _attempt(self) -> None:
         """Whatever goes wrong here, the training goes on."""
         try:
-            self._pace.attempt(work)
+            self._pace.attempt(self._save)
         except Unstorable as error:
             name = re.split(r"\W", error.path)[0]
             self._has_given_up = name in self._unstorable  # It was not the one to leave out.
@@ -95,20 +87,13 @@ class AutomaticCheckpoints:
             f"the available RAM{size}, so no more are taken. {_WITHOUT} Free some RAM, or save to disk in the loop."
         )
 
-    def _begin(self) -> bool:
-        if self._saver.can_save():
-            entries = [entry for entry in self._reached() if not self._is_large_and_unchanged(entry)]
-            entries = [e for e in self._checkpoints.with_sharers(entries) if e.name not in self._unstorable]
-            is_small = self._nbytes < _LARGE_BYTES  # Then the copy takes less time than beginning it would.
-            self._entries = entries if is_small or self._saver.begin(entries) else []
-        return False
-
-    def _complete(self) -> bool:
+    def _save(self) -> bool:
         if not self._saver.can_save():
             return False
         self._prepare()
-        entries = [entry for entry in self._entries if entry.is_current]
-        return self._saver.save(self._label, entries, wait=False) is not None
+        entries = [entry for entry in self._reached() if not self._is_large_and_unchanged(entry)]
+        entries = [e for e in self._checkpoints.with_sharers(entries) if e.name not in self._unstorable]
+        return bool(entries) and self._saver.save(self._label, entries, wait=False) is not None
 
     def _reached(self) -> list[Entry]:
         return [e for e in self._store.current() if e.kept and e.in_use and not (e.is_waiting or e.spread)]

@@ -43,7 +43,6 @@ class _Cell:
     steps: Counter[Entry] = field(default_factory=Counter)  # Those that the entries have not been told of.
     stepping: Optimizer = None  # The outermost, as one optimizer may step others.
     iteration: list[int] = field(default_factory=list)  # The optimizers that have stepped in this one.
-    last_iteration: int = 0  # How many stepped in the one before.
     automatic: AutomaticCheckpoints | None = None
 
 
@@ -119,7 +118,7 @@ class Training:
             return
         # With several optimizers, a checkpoint should not come between the steps of one iteration.
         if identity(optimizer) in cell.iteration or len(cell.iteration) == _MOST_OPTIMIZERS:
-            cell.last_iteration, cell.iteration = len(cell.iteration), []
+            cell.iteration = []
             if cell.automatic is not None:
                 cell.automatic.before_iteration()
         cell.iteration.append(identity(optimizer))
@@ -135,8 +134,6 @@ class Training:
             cell.steps[entry] += 1
         if cell.automatic is None and self._settings.checkpoint_budget:
             cell.automatic = self._start_checkpoints(cell, optimizer, trained)
-        if cell.automatic is not None and len(cell.iteration) >= cell.last_iteration:
-            cell.automatic.after_iteration()
 
     def _before_first_step(self, cell: _Cell, optimizer: Optimizer) -> list[Entry]:
         trained = self._holders(cell, optimizers.parameters_of(optimizer))
@@ -182,7 +179,7 @@ class Training:
             self._rebinding.set_aside(self._recorder.grace)
 
         automatic = AutomaticCheckpoints(
-            self._store, self._backend(), self._recorder, self._checkpoints, pace, whole, prepare, self._say_once
+            self._store, self._backend(), self._recorder, self._checkpoints, pace, prepare, self._say_once
         )
         automatic.require_room(trained, whole + changing)  # The last copy stays whole while the next is made.
         return automatic

@@ -19,14 +19,13 @@ from .._entries.store import Store
 from .._errors import Error
 from .._memory.backend import Block, Owner
 from .._memory.heap import Span
-from .._memory.scans import Scan, Scanned
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled, in_background
 from .._units import MiB
 from .._values.generators import global_state
 from .capture import Captured, Capturer, Survey
 from .room import Room, Where
-from .saved import by_place, copy_spans, gpu_of, saved_copy
+from .saved import copy_spans, saved_copy
 
 EARLIER = "~1"
 
@@ -86,34 +85,11 @@ class Saver:
         self._where = where
         self._spare: dict[Span, Owner] = {}
         self._contents: dict[Span, int] = {}  # The checksums of what spare spans hold, where that is known.
-        self._begun: list[tuple[list[Span], Callable[[], list[Scanned]]]] = []  # Copies under way, with their targets.
         self._making: Future[list[Memory]] | None = None
 
     def can_save(self) -> bool:
         """False while room is being made, within a graph capture, and after a fatal CUDA error."""
         return (self._making is None or self._making.done()) and self._capturer.can_wait()
-
-    @gc_disabled()
-    def begin(self, entries: list[Entry], variables: Mapping[str, object] = {}) -> bool:
-        """Start copying beside the user's work, so that the next `save` has less to do. False while room is made."""
-        with self._turn:
-            captured = self._capturer.capture(entries, variables, is_automatic=True)
-            self._finish_begun()
-            if (plan := self._plan(self._capturer.survey(captured).checksums, wait=False)) is None:
-                return False
-            # Ordinary host memory is left for later: resizing a tensor would unmap it under the copying thread.
-            sources = [span for span in plan.copies if span.owner() is not None or gpu_of(span) is not None]
-            for (card, device), group in by_place(sources).items():
-                scans = [Scan(source.address, source.nbytes, None, plan.copies[source].address) for source in group]
-                result = self._backend().serving(card).start_scan(device, scans, (captured.holders, plan.owners))
-                self._begun.append(([plan.copies[source] for source in group], result))
-            return True
-
-    def _finish_begun(self) -> None:
-        while self._begun:
-            targets, result = self._begun[-1]
-            self._contents.update(zip(targets, (scanned.checksum for scanned in result()), strict=True))
-            self._begun.pop()
 
     @gc_disabled()
     def save(
@@ -129,7 +105,6 @@ class Saver:
         """Take an automatic checkpoint in place of the label's last. Unless it may `wait`, None while room is made."""
         with self._turn:
             captured = self._capturer.capture(entries, variables, is_automatic=True, gradients=gradients)
-            self._finish_begun()
             return self.copy(label, captured, self._capturer.survey(captured), notes, wait)
 
     def copy(
@@ -273,7 +248,7 @@ class Saver:
 
     def close(self) -> None:
         """Give the spare room back. The checkpoints stay."""
-        self._spare, self._contents, self._begun, self._making = {}, {}, [], None
+        self._spare, self._contents, self._making = {}, {}, None
 
 
 def label_of(entry: Entry) -> str:

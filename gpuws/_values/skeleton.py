@@ -51,10 +51,9 @@ class _Pickler(pickle.Pickler):
         reduction = reduce(value, self.reducer)
         if isinstance(reduction, str):
             self.globals.add(self.latest)
-            return reduction
-        if needs_trial:
+        elif needs_trial:
             reduction = self.trial.completed(value, reduction)
-        if nature != "node":
+        if nature != "node" or isinstance(reduction, str):
             return reduction
         position, _ = self.nodes.setdefault(self.latest, (len(self.nodes), weakref.ref(value)))
         make, arguments, state, items, pairs, set_state = in_full(reduction)

@@ -4,7 +4,7 @@ import statistics
 import tempfile
 import time
 
-from bench_training import DECLARATIONS, SETUP, met, per_step, slowdown
+from bench_training import DECLARATIONS, SETUP, met, slowdown
 from common import ON_GPU, gpuws_kernel, ms
 
 STEPS = 400 if ON_GPU else 40
@@ -78,9 +78,9 @@ def empty_loop(k):
 
 def training(k):
     k.run("%gpu free --all", DECLARATIONS.format(keep="", model="llama"))
-    plain = per_step(marks_of(k, TRAINING.replace(str(STEPS), str(STEPS // 4)))[5:-1])
+    plain = marks_of(k, TRAINING.replace(str(STEPS), str(STEPS // 4)))[5:-1]
     k.run("del model, opt; ws.trim();", declarations(1e-5), "saves.clear()")
-    mine = per_step(marks_of(k, RESUME + TRAINING)[5:-1])
+    mine = marks_of(k, RESUME + TRAINING)[5:-1]
     title = f"A 1B model with AdamW in a resume cell, {STEPS} steps with {k.value('len(saves)')} saves"
     yield slowdown(title, mine, plain)
 

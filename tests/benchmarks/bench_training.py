@@ -49,6 +49,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 warnings.simplefilter("ignore")
 ws.checkpoint_budget = 0
 stager = DefaultStager(StagingOptions({ON_GPU}, False, True, {ON_GPU}))
+stager._state_dict_stager.close = lambda: None  # PyTorch 2.11 would drop the pinned memory after each use.
 def state(): return {{"model": model.state_dict(), "opt": opt.state_dict()}}
 stager.stage(state()).result()
 with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
@@ -73,9 +74,17 @@ def per_step(ends):
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
-def slowdown(title, mine, plain):
-    figure = f"{ms(mine)} a step, {mine / plain - 1:+.1%}"
-    return title, figure, f"{ms(plain)} (plain PyTorch)", "+2%", met(mine <= 1.02 * plain)
+def step_times(ends):
+    return [later - earlier for earlier, later in itertools.pairwise(ends)]
+
+
+def slowdown(title, ends, plain_ends):
+    """The machine's speed drifts between two loops by more than the target. What a loop loses to pauses does not."""
+    mine, plain = per_step(ends), per_step(plain_ends)
+    lost, plain_lost = (per_step(each) / statistics.median(step_times(each)) - 1 for each in (ends, plain_ends))
+    figure = f"{ms(mine)} a step, {mine / plain - 1:+.1%}; {lost:+.1%} on its own median"
+    peer = f"{ms(plain)}; {plain_lost:+.1%} on its own median (plain PyTorch)"
+    return title, figure, peer, "+2%", met(mine <= 1.02 * plain)
 
 
 def met(condition):
@@ -83,22 +92,22 @@ def met(condition):
 
 
 def stalls(ends, saves):
-    """What each checkpoint added to the step in which it was begun, and to that in which it was completed."""
-    times = [later - earlier for earlier, later in itertools.pairwise(ends)]
-    numbers = (sum(end < save for end in ends) - 1 for save in saves)
-    return [sum(times[number - 1 : number + 1]) - 2 * statistics.median(times) for number in numbers if number > 0]
+    """What each checkpoint added to the step in which it was taken."""
+    times = step_times(ends)
+    return [times[sum(end < save for end in ends) - 1] - statistics.median(times) for save in saves if save > ends[0]]
 
 
 def run(lab):
     k = gpuws_kernel(lab)
     k.run(SETUP)
-    rounds = [[per_step(train(k, "tiny", "tiny_loss_of", 2.4, kept)) for kept in (True, False)] for _ in range(3)]
-    yield slowdown("Training a tiny model that is kept", *map(statistics.median, zip(*rounds, strict=True)))
+    rounds = [[train(k, "tiny", "tiny_loss_of", 2.4, kept) for kept in (True, False)] for _ in range(3)]
+    middle = sorted(rounds, key=lambda pair: per_step(pair[0]) / per_step(pair[1]))[1]
+    yield slowdown("Training a tiny model that is kept", *middle)
 
-    plain = per_step(train(k, "llama", "loss_of", SECONDS / 6, is_kept=False))
+    plain = train(k, "llama", "loss_of", SECONDS / 6, is_kept=False)
     ends = train(k, "llama", "loss_of", SECONDS, is_kept=True)
     saves, added, nbytes = k.value("saves, added, row('model').nbytes + row('opt').nbytes")
-    yield slowdown(f"A 1B model with AdamW, {size(nbytes)}, trained for {SECONDS} s", per_step(ends), plain)
+    yield slowdown(f"A 1B model with AdamW, {size(nbytes)}, trained for {SECONDS} s", ends, plain)
     yield "Device memory that its automatic checkpoints add", size(max(added, 0)), "", "none", met(added <= 0)
     lost = max(later - earlier for earlier, later in itertools.pairwise([*saves, ends[-1]]))
     figure = f"{ms(lost)}; the first of {len(saves)} is whole after {ms(saves[0] - ends[0])}"
@@ -108,7 +117,7 @@ def run(lab):
     result = k.attempt(PEER)
     if result.error is None:
         with_save, until_whole = k.value("with_save, until_whole")
-        peer = f"{ms(with_save - plain)}, and whole after {ms(until_whole)} (`async_save` to RAM)"
+        peer = f"{ms(with_save - per_step(plain))}, and whole after {ms(until_whole)} (`async_save` to RAM)"
     else:
         peer = f"`async_save` failed: {result.traceback.splitlines()[-1]:.100}"
     yield "The loop's stall for one automatic checkpoint", ms(stall), peer, "200 ms", met(stall <= 0.2)

@@ -67,33 +67,35 @@ def automatic_checkpoints():
 def stop_automatic_checkpoints():
     """For the rest of the running cell."""
     automatic = _runtime().training._cell.automatic
-    automatic._has_given_up, automatic._entries = True, []
+    automatic._has_given_up = True
 
 
 def announce_automatic_checkpoints(tell):
     """Have `tell` called with "copying" as each begins, and with "copied" once the keeper has it."""
     from gpuws._saved.saver import Saver
 
-    originals = vars(announce_automatic_checkpoints).setdefault("originals", (Saver.begin, Saver.save))
-
-    def begin(*arguments):
-        if is_begun := originals[0](*arguments):
-            tell("copying")
-        return is_begun
+    original = vars(announce_automatic_checkpoints).setdefault("original", Saver.save)
 
     def save(saver, label, *arguments, **options):
         if not label.startswith("~"):
-            return originals[1](saver, label, *arguments, **options)
+            return original(saver, label, *arguments, **options)
         tell("copying")
-        if checkpoint := originals[1](saver, label, *arguments, **options):
+        if checkpoint := original(saver, label, *arguments, **options):
             tell("copied")
         return checkpoint
 
-    Saver.begin, Saver.save = begin, save
+    Saver.save = save
+
+
+def after_next_copy(action):
+    """It is called when a checkpoint's bytes are written, before the keeper hears of them."""
+    from gpuws._saved.saver import copy_spans
+
+    mock.patch("gpuws._saved.saver.copy_spans", lambda *arguments: (copy_spans(*arguments), action())).start()
 
 
 def count_as_large(nbytes):
-    """From this size on, a checkpoint is begun ahead, and an entry that the cell only reads is left out of it."""
+    """From this size on, an entry that the cell only reads is left out of its automatic checkpoints."""
     mock.patch("gpuws._runs.automatic._LARGE_BYTES", nbytes).start()
 
 

@@ -92,26 +92,10 @@ def test_a_series_copies_what_changed_into_room_that_it_has_used_before(saving):
     assert saving.value("settled().parked_bytes") == 0
 
 
-def test_a_begun_copy_is_completed_with_whatever_changed_meanwhile(saving):
-    saving.run("%gpu --keep parts = {n: xp.zeros(1 << 20) for n in range(3)}")
-    saving.run("""
-        for step in range(1, 5):
-            for part in parts.values(): part += 1
-            assert saver.begin(*chosen("parts"))
-            parts[0][::1000] += 1  # For good,
-            parts[1][...] = -1; parts[1][...] = step  # and only while it is being copied.
-            save("parts")
-            expected = [gpuws.to_host(part).tobytes() for part in parts.values()]
-            for part in parts.values(): part *= 2
-            checkpoints.put_back("~test")
-            assert [gpuws.to_host(part).tobytes() for part in parts.values()] == expected
-    """)
-
-
 def test_a_kill_during_a_copy_leaves_the_one_before_whole(forked):
     forked.run(SAVER, "%gpu --keep x = xp.zeros(1 << 20)")
     loop = "for _ in range(3): x += 1; save('x')\n"
-    forked.crash_in(f"{loop}x += 1; saver.begin(*chosen('x')); time.sleep(0.05); die()")
+    forked.crash_in(f"{loop}x += 1; internals.after_next_copy(die); save('x')")
     forked.run(SAVER, "checkpoints.put_back('~test');")
     assert forked.value("float(x.min()), float(x.max())") == (3, 3)
 
