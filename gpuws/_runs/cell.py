@@ -85,8 +85,8 @@ class Cell:
         self.binds = set(names_bound(self._tree.body))
         self.deletes = {n.id for n in ast.walk(self._tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Del)}
         withs = (number for number in range(len(self.statements)) if self.is_with(number))
-        temporary = {*withs, *filter(self.is_assignment, self._headers)}
-        self.temporaries = {name for number in temporary for name in self.bound_by(number)}  # They serve one statement.
+        # They serve one statement.
+        self.temporaries = {name for number in {*withs, *self._headers} for name in self.bound_again_by(number)}
         # What these held before the cell cannot matter. For the second set, that is so unless a loop is empty.
         self.surely_own, self.own = (self._own(loops_run) for loops_run in (False, True))
         self.reads, self.may_read = (flow_of(self.body, loops_run=loops_run).reads for loops_run in (True, False))
@@ -190,6 +190,11 @@ class Cell:
         if isinstance(node, ast.With | ast.For):
             return set(names_bound(node.items if isinstance(node, ast.With) else [node.target]))
         return set() if any(_blocks(node)) else set(names_bound([node]))
+
+    def bound_again_by(self, number: int) -> set[str]:
+        """By evaluating its header once more. For a loop that is only what `:=` binds, such as a progress bar."""
+        is_loop = isinstance(self.statements[number], ast.For)
+        return set(names_bound(self.header(number))) if is_loop else self.bound_by(number)
 
     def read_when_defined(self, number: int) -> set[str]:
         """By decorators, defaults and class bodies, but not by the bodies of functions."""

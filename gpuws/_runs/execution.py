@@ -70,6 +70,7 @@ class Execution:
         self._definitions = way.definitions if way else {}
         self._read_when_defined = functools.cache(cell.read_when_defined)
         self._bound_by = functools.cache(cell.bound_by)
+        self._bound_again_by = functools.cache(cell.bound_again_by)
         self._trainer_calls = 0
         self._refusal: Error | None = None
         self._said: set[str] = set()
@@ -226,7 +227,7 @@ class Execution:
 
     def _place(self, loop: int, headers: list[_Open]) -> Place:
         again = [each for each in headers if each.first.is_again]
-        bound = frozenset(name for each in again if not each.loop for name in self._bound_by(each.number))
+        bound = frozenset(name for each in again for name in self._bound_again_by(each.number))
         return Place(loop, bound, frozenset(name for each in again for name in each.first.names))
 
     def _is_place_to_save(self, loop: int, headers: list[_Open]) -> bool:

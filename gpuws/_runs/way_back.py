@@ -184,8 +184,8 @@ class WayBack:
                 variables.namespace.pop(name, None)
             else:
                 variables.namespace[name] = value
-        entered = [number for number in self.headers if self._cell.is_with(number)]
-        targets = {name for number in entered for name in self._cell.bound_by(number)} & saved.keys()
+        entered = [n for n, first in self.headers.items() if first.is_again and not self._cell.is_assignment(n)]
+        targets = {name for number in entered for name in self._cell.bound_again_by(number)} & saved.keys()
         held = [take_place_of(saved[name], variables.get(name), is_equal=False) for name in targets]
         originals = filter(is_original, saved) if self._rewound else ()
         variables.put_back(self._attempt.label("last"), {*self._rewound, *targets, *originals})

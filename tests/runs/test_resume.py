@@ -297,6 +297,22 @@ def test_progress_bars_start_at_the_resumed_position(sh):
     assert sh.value("places") == [(i, letter, i, i) for i, letter in enumerate("abcdef")]
 
 
+def test_a_loops_header_may_name_its_bar_and_its_data(sh):
+    cell = """
+        %%gpu resume showing
+        for epoch in range(2):
+            for i in (bar := tqdm(numbers(marks := [0, 0, 0]), file=io.StringIO(), mininterval=0)):
+                tick()
+                marks[i] += 1 + epoch
+                places.append((bar.n, sum(marks)))
+    """
+    above = "import io; from tqdm import tqdm; places = []\ndef numbers(items): yield from range(len(items))"
+    sh.run(above)
+    cut_short(sh, cell, at=6)
+    sh.run(above, cell)
+    assert (ticks(sh), sh.value("places")) == (1, [(0, 1), (1, 2), (2, 3), (0, 2), (1, 4), (2, 6)])
+
+
 def test_files_are_appended_to_and_read_on(sh):
     cell = """
         %%gpu resume copying
