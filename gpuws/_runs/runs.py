@@ -166,6 +166,8 @@ class Runs:
         values = self._variables.values(change.variable for change in changes if change.kind == "data")
         remade = [each for each, value in values.items() if not is_atom(value) and not self._is_as_ever(attempt, each)]
         hint = f" If {remade[0]} is drawn at random, declare it with %gpu --keep, or set a seed." if remade else ""
+        if kept := [each for each in values if (entry := self._variables.entry_of(each)) and entry.kept]:
+            hint += f" If a cell above changes {kept[0]} each time, make that a part of its declaration."
         return Error(
             f"The run {name} {state}, and {signatures.describe(changes)} since.{hint} Run one of these once, and then "
             "this again:\n"

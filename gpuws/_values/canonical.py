@@ -168,6 +168,14 @@ def _of_method(method: Any, comparer: Comparer) -> object:
     return [getattr(method, "__func__", None) or method.__name__, method.__self__]
 
 
+def _of_partial(function: Any, comparer: Comparer) -> object:
+    """Its table of attributes is made when it is first asked for."""
+    form: Any = by_reduction(function, comparer)
+    if type(form[2]) is tuple:
+        form[2] = (*form[2][:-1], form[2][-1] or None)
+    return form
+
+
 def _of_dask_array(array: Any, comparer: Comparer) -> object:
     """Its name is not enough: the user may have chosen that, and its functions may read globals."""
     return [array.name, array.chunks, array.dtype, array.dask]
@@ -199,6 +207,7 @@ _FORMS: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
     ("enum", "Enum", _of_enum),
     ("types", "MethodType", _of_method),
     ("types", "BuiltinMethodType", _of_method),
+    ("functools", "partial", _of_partial),
     ("pathlib", "PurePath", _of_path),
     ("os", "_Environ", _of_environment),
     ("numpy.ma", "MaskedArray", _of_masked_array),

@@ -37,6 +37,7 @@ _ADAPTERS: tuple[tuple[str, str, Reduce, Nature], ...] = (
     ("torch.nn", "Module", modules.reduce_module, "node"),
     ("torch.optim", "Optimizer", modules.reduce_optimizer, "node"),
     ("torch.amp", "GradScaler", modules.reduce_scaler, "node"),
+    ("torch.utils.hooks", "RemovableHandle", modules.reduce_handle, "node"),
     ("jax._src.array", "ArrayImpl", jax_arrays.reduce_array, "node"),
     ("jax._src.prng", "PRNGKeyArray", jax_arrays.reduce_key, "node"),
     ("jax._src.random.prng", "PRNGKeyArray", jax_arrays.reduce_key, "node"),

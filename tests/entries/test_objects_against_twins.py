@@ -52,9 +52,9 @@ def test_training_goes_on_as_a_twins_does(lab, families):
         }
 
     k.run(f"for pair in enumerate({names}): keep(*pair)")
+    untrained = k.value(f"digests({names})")
     k.run("%gpu keep " + " ".join(f"model{number} rest{number}" for number in range(len(names))))
     k.run("%gpu checkpoint --label untrained")
-    untrained = k.value(f"digests({names})")
     assert differing(0) == {}
     k.run("%gpu checkpoint --label trained")
     assert differing(1) == {}

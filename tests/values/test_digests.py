@@ -128,6 +128,12 @@ def test_a_cached_property_and_the_order_of_attributes_are_no_change():
     assert digest_of(used[0]) == digest_of(unused[0])
 
 
+def test_a_look_at_the_attributes_of_a_partial_function_is_no_change():
+    function = functools.partial(max, 1)
+    before = digest_of(function)
+    assert vars(function) == {} and digest_of(function) == before != digest_of(functools.partial(max, 2))
+
+
 def test_a_part_that_cannot_be_taken_apart_is_refused():
     with pytest.raises(Unstorable, match="cannot be compared"):
         digest_of(Plain(guard=threading.Lock()))

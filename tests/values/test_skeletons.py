@@ -325,6 +325,15 @@ def test_a_lazy_module_keeps_its_device_and_dtype(torch):
     assert twin.weight.requires_grad and list(dict(twin.named_parameters())) == ["weight", "bias"]
 
 
+def test_a_handle_still_removes_its_hook_after_two_restarts(torch):
+    module = torch.nn.Identity()
+    module.handles = [module.register_forward_hook(lambda module, inputs, output: output + 1)]
+    twin = restarted(restarted(module))
+    assert twin(1) == 2
+    twin.handles[0].remove()
+    assert twin(1) == 1
+
+
 def test_a_sparse_tensor(torch):
     tensor = torch.eye(64, device=DEVICE).to_sparse()
     assert torch.equal(restarted(tensor).to_dense(), tensor.to_dense())

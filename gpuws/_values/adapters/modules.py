@@ -243,6 +243,12 @@ def reduce_scaler(scaler: Any, traversal: Traversal) -> Reduction:
     return new_instance, (type(scaler),), attributes
 
 
+def reduce_handle(handle: Any, traversal: Traversal) -> Reduction:
+    """Empty tables of hooks are made anew on loading, and a handle that has lost one of those would not load again."""
+    hooks, number, *rest = handle.__getstate__()
+    return new_instance, (type(handle),), (hooks, number, *(tuple(filter(None, tables)) for tables in rest))
+
+
 @rebuilder("optimizer state")
 def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], str, bool]) -> None:
     attributes, empty, has_scheduler = state
