@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from .._errors import Error, suggestion
+from .._origins import library_class
 from .._values.adapters import modules, tensors
 from .._values.reducer import walk
 from .cell import Cell
@@ -80,6 +81,16 @@ def refuse_cudnn_dropout(values: Mapping[str, Any]) -> None:
                     "be saved. Stack single layers with nn.Dropout between them, or set torch.backends.cudnn.enabled = "
                     "False in a cell above."
                 )
+
+
+def has_live_handle(value: Any) -> bool:
+    """A handle that is stored apart from its module comes back unable to remove its hook."""
+    handles = (
+        part
+        for part in (value, *_near_parts(value))
+        if type(part) is library_class("torch.utils.hooks", "RemovableHandle")
+    )
+    return not modules.is_module(value) and any(each.id in (each.hooks_dict_ref() or ()) for each in handles)
 
 
 def holds_graph(value: Any) -> bool:

@@ -108,6 +108,11 @@ class Saves:
         obstacles.refuse_cudnn_dropout(selected.values)
         for error in self.selection.changed_but_unsaved():
             raise self.selection.refusal(error)
+        for name in self.selection.with_other_hooks(selected.values):
+            raise Error(
+                f"The cell has added or removed a hook of {name}, and a resumed run would not do that again. Register "
+                "it in a cell above and remove it in one below, or do both within one iteration."
+            )
         return selected
 
     def attempt(self, save: Callable[[], object]) -> None:
@@ -167,6 +172,7 @@ class Saves:
         """The work is done by now, so what cannot be saved is left out. Returns the reasons for that."""
         values, remade, marks = self.selection.select(Place())
         left_out = [str(error) for error in self.selection.changed_but_unsaved()]
+        left_out += [f"the change to the hooks of {name}" for name in self.selection.with_other_hooks(values)]
         fields = {"remade": remade, "marks": marks, "random_state": self._moved_generators(), "left_out": left_out}
         while True:
             try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._declarations.cell_inputs import CellInputs
 from .._errors import Error
 from .._process import identity
-from .._values.adapters.modules import is_trainer
+from .._values.adapters.modules import is_trainer, users_hooks
 from .._values.skeleton import Unstorable, take_apart
 from . import obstacles, trainers
 from .cell import HANDLE, Cell, overwriting_refusal
@@ -51,6 +51,7 @@ class Selection:
         read = variables.values(inputs.variables() - cell.own)
         self.found = list(self._savable(read | variables.values(variables.reached_entries(self._with_parts(read)))))
         self._reached = {*read, *self.found}
+        self._hooks = {name: (identity(each), users_hooks(each)) for name, each in variables.values(self.found).items()}
         self._watched = variables.inputs("\n".join(self._unsaved))
         with self._watched.watching() as watch:
             self._unsaved_as_found = watch.as_found
@@ -150,6 +151,14 @@ class Selection:
             return []
         changed = {change.variable for change in self._watched.changes(self._unsaved_as_found) if change.kind == "data"}
         return [error for name, error in self._unsaved.items() if name in changed - self.rebound()]
+
+    def with_other_hooks(self, values: dict[str, Any]) -> list[str]:
+        """The variables through which the cell has added or removed hooks. Putting a model back does not redo that."""
+        found = {name: self._hooks[name] for name in values.keys() & self._hooks.keys()}
+        changed = (
+            n for n, (key, hooks) in found.items() if identity(values[n]) == key and users_hooks(values[n]) != hooks
+        )
+        return sorted(changed) or [n for n in self.rebound() & values.keys() if obstacles.has_live_handle(values[n])]
 
     def refusal(self, error: Unstorable) -> Error:
         name = variable_in(error.path)

@@ -154,6 +154,16 @@ def test_restore_alone_gives_the_last_save_after_a_crash(forked):
     )
 
 
+@pytest.mark.parametrize("target", ["model", "(made := nn.Identity())"])
+def test_a_hook_that_would_not_be_there_on_resuming_is_refused(forked, target):
+    forked.run(DEFINITIONS, SETUP.format(loader=SHUFFLED))
+    hook = f"handle = {target}.register_forward_hook(lambda *arguments: None)"
+    assert "added or removed a hook" in forked.refusal(f"%%gpu resume training\n{hook}\n{EPOCHS}")
+    forked.run("handle.remove()", "%gpu free training", SETUP.format(loader=SHUFFLED), hook)
+    forked.run(f"%%gpu resume training\n{EPOCHS}\n    {hook.replace('handle', 'own')}; own.remove()")
+    assert forked.value("len(losses)") > 0
+
+
 def test_persistent_workers_are_refused(forked):
     forked.run(DEFINITIONS, SETUP.format(loader="DataLoader(Plain(), 4, num_workers=1, persistent_workers=True)"))
     assert "persistent_workers=False" in forked.refusal(f"%%gpu resume training\n{EPOCHS}")

@@ -132,6 +132,18 @@ def _is_structural(code: Any, owner: object) -> bool:
     return is_from_utils or origins.is_library_module(getattr(code, "__module__", None))
 
 
+def users_hooks(model: Any) -> set[int]:
+    """The numbers of the hooks, on a model or an optimizer, that a rollback leaves as they are."""
+    owners = model.modules() if is_module(model) else [model] if is_optimizer(model) else []
+    return {
+        number
+        for owner in owners
+        for name in hook_tables(vars(owner))
+        for number, hook in vars(owner)[name].items()
+        if name not in _HOOK_OPTIONS and not _is_structural(hook, owner)
+    }
+
+
 def keep_attached_code(owner: object, earlier: dict[str, Any], traversal: Traversal) -> None:
     """Give a module or an optimizer that was rolled back the user's hooks and wrappers among its `earlier` attributes.
 
