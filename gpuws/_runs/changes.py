@@ -35,6 +35,11 @@ class Changes:
         """A plain cell has given these their values, even if one is by chance what a run had left there."""
         self._bound_at |= dict.fromkeys(names, time.time())
 
+    def note_declared(self, attempts: list[Attempt], name: str) -> None:
+        """An ordinary variable that a run had changed is about to be bound to an entry."""
+        for attempt in (each for each in attempts if name in each.start.applied):
+            attempt.update(applied=[other for other in attempt.start.applied if other != name])
+
     def note_applied(
         self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float, random_state: dict[str, Any]
     ) -> None:

@@ -166,7 +166,8 @@ class Runs:
         values = self._variables.values(change.variable for change in changes if change.kind == "data")
         remade = [each for each, value in values.items() if not is_atom(value) and not self._is_as_ever(attempt, each)]
         hint = f" If {remade[0]} is drawn at random, declare it with %gpu --keep, or set a seed." if remade else ""
-        if kept := [each for each in values if (entry := self._variables.entry_of(each)) and entry.kept]:
+        entries = filter(None, map(self._variables.entry_of, values))
+        if kept := [entry.name for entry in entries if entry.kept and attempt.began_with(entry)]:
             hint += f" If a cell above changes {kept[0]} each time, make that a part of its declaration."
         return Error(
             f"The run {name} {state}, and {signatures.describe(changes)} since.{hint} Run one of these once, and then "
@@ -328,6 +329,7 @@ class Runs:
         names = list(names)
         for name in names if self._running is None else ():
             handed, said = self._changes.hand_back(self._in_order(), name)
+            self._changes.note_declared(self._in_order(), name)
             self._handed_back |= handed
             self._say(said)
         return {name: f"as before the run {run}" for name in names if (run := self._handed_back.pop(name, None))}

@@ -133,6 +133,16 @@ def test_seeding_is_noticed_however_it_is_done(sh, above):
     assert sh.value("x.tolist() == np.random.rand(3).tolist()")
 
 
+@pytest.mark.parametrize(("own_seed", "word"), [("pass", "rebuilt"), ("np.random.seed(5)", "reused")])
+def test_a_draw_that_is_taken_back_depends_on_the_seed_unless_it_set_its_own(sh, own_seed, word):
+    sh.run(
+        f"def draw(): at = np.random.get_state(); {own_seed}; x = np.random.rand(3); np.random.set_state(at); return x"
+    )
+    sh.run("np.random.seed(0)", line := "%gpu x = draw()")
+    assert "reused" in sh.run(line) and word in sh.run("np.random.seed(1)", line)
+    assert sh.value("x.tolist() == draw().tolist()")
+
+
 def test_a_seed_that_is_set_later_rebuilds_only_what_no_work_rests_on(lab):
     cell = "\n".join(f"%gpu --keep {name} = np.random.rand(3)" for name in ("trained", "data", "loose"))
     kernel = lab.kernel()

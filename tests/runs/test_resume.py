@@ -160,6 +160,12 @@ def test_stages_follow_each_other(sh):
     assert (outcome(sh)[0], ticks(sh)) == (24, 7)
 
 
+def test_stages_that_rebind_a_kept_name_follow_each_other(sh):
+    cells = ["%gpu --keep w = np.zeros(1)", *(f"%%gpu resume {name}\nw = w + 1" for name in "ab")]
+    sh.run(*cells)
+    assert "b finished" in sh.run(*cells) and sh.value("w.tolist()") == [2]
+
+
 def test_editing_the_declaration_asks_nothing(sh):
     sh.run(SETUP, LOOP)
     assert "rebuilt" in sh.run(SETUP.replace("zeros", "ones"))

@@ -21,7 +21,7 @@ _UNKNOWN = "unknown"  # The digest of a generator that did not exist before the 
 
 class Draw(TypedDict):
     before: str | None  # A digest of the state. None if the declaration seeded the generator before drawing.
-    after: Any  # None for a variable that was read but not drawn from, as when a copy of it was.
+    after: Any  # None for one that was read but not moved, as when a copy of it was drawn from.
     seed: str | None  # The seed in force, before the evaluation unless the declaration set it.
     seeding: NotRequired[str | None]  # The token of the seeding that had come last when the declaration last ran.
 
@@ -50,6 +50,7 @@ class DrawWatch:
         self._streams = all_streams(variables)
         self._before = {key: (stream.state(), look_at(key, stream).seed) for key, stream in self._streams.items()}
         self._when_seeded: dict[str, bytes] = {}
+        self._taken_back: set[str] = set()  # They were drawn from, and then put back.
         self._final: Draws | None = None
         for stream in self._streams.values():
             stream.begin()
@@ -63,7 +64,13 @@ class DrawWatch:
                 self._when_seeded.setdefault(key, stream.state())
 
     def _restoring(self, prefix: str, _: object) -> None:
-        """A seed that is set and then taken back, as within fork_rng, leaves nothing behind."""
+        """A seed that is set and then taken back, as within fork_rng, leaves nothing behind.
+
+        What was drawn without such a seed depends on the generator, although that ends where it began.
+        """
+        for key in (key for key in self._streams.keys() - self._taken_back if key.rstrip("0123456789") == prefix):
+            if self._when_seeded.get(key, self._streams[key].state()) != self._before[key][0]:
+                self._taken_back.add(key)
         self._when_seeded = {k: state for k, state in self._when_seeded.items() if k.rstrip("0123456789") != prefix}
 
     def _listen(self, stack: contextlib.ExitStack) -> None:
@@ -102,7 +109,8 @@ class DrawWatch:
         before, seed = self._before[alike]
         when_seeded = self._when_seeded.get(alike, stream.state_when_seeded())
         if when_seeded is None and stream.state() == before:
-            return Draw(before=_digest(before), seed=seed, after=None) if key.startswith(VARIABLE) else None
+            is_read = key.startswith(VARIABLE) or key in self._taken_back
+            return Draw(before=_digest(before), seed=seed, after=None) if is_read else None
         shown = stream.seed()
         if when_seeded == before or (when_seeded is None and None not in (seed, shown) and shown != seed):
             return Draw(before=None, seed=shown, after=stream.ending())
