@@ -12,7 +12,7 @@ from .._entries.store import Store
 from .._saved.checkpoints import Checkpoints
 from .._saved.saved import with_sharers_among
 from .._units import as_word, format_list
-from .._values.generators import global_state
+from .._values.generators import seedings
 from .._values.header import header_of
 from .._values.object_ids import is_built_in, known_id
 from .attempts import Attempt, Left
@@ -50,7 +50,7 @@ class Changes:
         applied = [name for name in may_be_applied if now.get(name) != found[name] or name in rebound]
         entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
         digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
-        left = Left(now, digests, rebound, left_signature, global_state.capture(), random_state)
+        left = Left(now, digests, rebound, left_signature, seedings.moment(), random_state)
         attempt.update(left=left, applied=applied, order=order)
 
     @contextlib.contextmanager
@@ -104,11 +104,8 @@ class Changes:
         self._variables.namespace.update(self._variables.originals.of(attempt.name, rebound.intersection(names)))
         self._variables.put_back(attempt.label("start"), names)
         del held
-        if start.left is not None:  # Generators that have been seeded or used since then stay where they are.
-            now, found = global_state.capture(), start.left.earlier_random_state
-            global_state.restore(
-                {key: at for key, at in found.items() if now.get(key) == start.left.random_state.get(key)}
-            )
+        if start.left is not None:
+            seedings.go_back(start.left.earlier_random_state, since=start.left.random_state)
         if still := [name for name in start.applied if not self._waits(attempt, name)]:
             attempt.update(applied=[name for name in start.applied if name not in still])
         return said

@@ -22,7 +22,7 @@ from .._saved.checkpoints import Checkpoints
 from .._saved.saved import with_sharers_among
 from .._units import format_age, format_list, is_name
 from .._values.adapters.modules import is_trainer
-from .._values.generators import global_state
+from .._values.generators import seedings
 from .._values.skeleton import Unstorable
 from . import obstacles
 from .attempts import Attempt, Save, Start, all_attempts, as_notes
@@ -261,8 +261,14 @@ class Runs:
         applied = list(attempt.start.fingerprints)
         attempt.update(applied=applied, left=None, order=time.time(), is_accepted=False, process=os.getpid())
         self._handed_back = {name: run for name, run in self._handed_back.items() if name not in selection.found}
-        budget, backend, drawn = self._settings.checkpoint_budget, self._backend(), global_state.capture()
-        with inputs.watching(signature) as watch:
+        budget, backend, drawn = self._settings.checkpoint_budget, self._backend(), seedings.moment()
+
+        def note_applied(signature: Signature) -> None:
+            with contextlib.suppress(Unstorable):  # It is then treated as after a crash.
+                self._changes.note_applied(attempt, inputs, signature, attempt.start.order, drawn)
+
+        # The watch notes the cell's own seedings as it ends, so what the run has left is noted after that.
+        with contextlib.ExitStack() as afterwards, inputs.watching(signature) as watch:
             saves = Saves(attempt, cell, self._variables, selection, watch, self._checkpoints, backend, budget, console)
             try:
                 if way is not None:
@@ -274,8 +280,7 @@ class Runs:
                 saves.close()
                 if self._checkpoints.can_wait():
                     attempt.update(process=None)
-                    with contextlib.suppress(Unstorable):  # It is then treated as after a crash.
-                        self._changes.note_applied(attempt, inputs, watch.signature(), attempt.start.order, drawn)
+                    afterwards.callback(note_applied, watch.signature())
 
     def _show_again(self, attempt: Attempt, last: Save, way: WayBack, inputs: CellInputs, console: Console) -> None:
         self._apply(attempt, way, inputs, None)
@@ -291,7 +296,7 @@ class Runs:
         """Put the last save back, without going into the cell."""
         newest = attempt.newest
         assert newest is not None
-        drawn = global_state.capture()
+        drawn = seedings.moment()
         with self._changes.applying(attempt, names):
             way.put_back(names)
             if attempt.is_finished and names is None:

@@ -104,6 +104,14 @@ class Variables:
         own = [entry for entry in entries.values() if not entry.attached and not entry.spread]
         return Chosen(own, {name: value for name, value in values.items() if name not in entries})
 
+    def differing_from(self, label: str, names: Iterable[str]) -> set[str]:
+        """Those of the variables that a checkpoint has otherwise."""
+        saved = self._checkpoints.digests_in(label)
+        if not (values := self.values(saved.keys() & names)):
+            return set()
+        now = self._checkpoints.survey(*self.choose(values)).digests
+        return {name for name in now if now[name] != saved[name]}
+
     def put_back(self, label: str, names: Iterable[str], extras: Iterable[str] = ()) -> dict[str, Any]:
         """Returns the `extras`, which are saved values that are no variables."""
         copy = self._checkpoints.find(label)

@@ -188,13 +188,19 @@ class WayBack:
         targets = {name for number in entered for name in self._cell.bound_again_by(number)} & saved.keys()
         held = [take_place_of(saved[name], variables.get(name), is_equal=False) for name in targets]
         originals = filter(is_original, saved) if self._rewound else ()
-        variables.put_back(self._attempt.label("last"), {*self._rewound, *targets, *originals})
+        variables.put_back(self._attempt.label("last"), {*self._rewound, *targets, *originals, *self._disturbed()})
         del held
         self._make_tools(before=len(self._cell.statements))
         variables.put_back(self._attempt.label("last"), [n for n in self._changed if "." in n and self._is_astray(n)])
         self._move_tools(self._last.marks)
         self._rewound = {}
         global_state.restore(self._random_state)
+
+    def _disturbed(self) -> set[str]:
+        """What the headers have just changed, although at the save it was as the run had found it."""
+        read = {name for first in self.headers.values() if first.is_again and first.copy for name in first.names}
+        unchanged = () if self._is_accepted else read - self._rewound.keys()
+        return self._variables.differing_from(self._attempt.label("last"), unchanged) if unchanged else set()
 
     def _is_astray(self, part: str) -> bool:
         """Whether it is a part of a trainer that has only just been made."""

@@ -166,6 +166,28 @@ def test_stages_that_rebind_a_kept_name_follow_each_other(sh):
     assert "b finished" in sh.run(*cells) and sh.value("w.tolist()") == [2]
 
 
+def test_a_first_stage_may_draw_as_much_as_both_did(sh):
+    stages = "%%gpu resume a\nfor _ in range(n): random.random()", "%%gpu resume b\nlast = n + random.random()"
+    for n in (1, 2):
+        sh.run(f"import random; random.seed(0); n = {n}", *stages)
+    assert sh.value("last == 2 + [each.random() for each in [random.Random(0)] * 3][-1]")
+
+
+def test_a_first_stage_starts_over_with_its_own_numbers_after_a_second_has_seeded(sh):
+    first = "%%gpu resume a\nseen.append(random.random())"
+    sh.run("import random; random.seed(0); seen = []", first, "%%gpu resume b\nrandom.seed(1); seen.append(1)")
+    sh.run(first.replace("resume", "resume --fresh"))
+    assert sh.value("seen == [random.Random(0).random()]")
+
+
+def test_what_a_header_changes_is_put_back_although_the_loop_had_undone_that(sh):
+    cell = "%%gpu resume r\nfor step in turning(data):\n    tick()\n    if not step: data.reverse()"
+    sh.run("def turning(items): items.reverse(); yield from range(6)", "data = [1, 2]")
+    cut_short(sh, cell)
+    sh.run(cell)
+    assert (ticks(sh), sh.value("data")) == (3, [1, 2])
+
+
 def test_editing_the_declaration_asks_nothing(sh):
     sh.run(SETUP, LOOP)
     assert "rebuilt" in sh.run(SETUP.replace("zeros", "ones"))

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._origins import codes_in, is_library_file
 from ..._process import once
-from . import kinds
+from . import global_state, kinds
 from .stream import Stream
 
 _NOT_PLAIN_CODE = re.compile(r"\A\s*%%gpu.*|^\s*%gpu[^\n]*|#[^\n]*", re.MULTILINE | re.DOTALL)
@@ -47,6 +47,22 @@ def look_at(key: str, stream: Stream) -> Seeding:
         known.renew()
     known.last_state = state
     return known
+
+
+def moment() -> dict[str, Any]:
+    """The position of each global generator, with the token of its last seeding. It is plain data."""
+    streams = kinds.global_streams()
+    return {key: [at, look_at(key, streams[key]).token] for key, at in global_state.capture().items()}
+
+
+def go_back(earlier: dict[str, Any], since: dict[str, Any]) -> None:
+    """Undo what happened between two moments, to the generators that have been neither used nor seeded after them."""
+    now = moment()
+    earlier = {key: each for key, each in earlier.items() if key in now and now[key] == since.get(key)}
+    global_state.restore({key: at for key, (at, _) in earlier.items()})
+    for key, stream in kinds.global_streams().items():
+        if key in earlier:
+            look_at(key, stream).token = earlier[key][1]
 
 
 def note_seeds(source: str, namespace: Mapping[str, Any]) -> None:
