@@ -1,6 +1,7 @@
 """Which variables hold a run's changes, and taking those changes out of them again."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -34,6 +35,10 @@ class Changes:
     def note_bound(self, names: Iterable[str]) -> None:
         """A plain cell has given these their values, even if one is by chance what a run had left there."""
         self._bound_at |= dict.fromkeys(names, time.time())
+
+    def was_bound(self, name: str, since: float, until: float = math.inf) -> bool:
+        """Whether a plain cell last bound it between these times."""
+        return since < self._bound_at.get(name, 0) < until
 
     def note_declared(self, attempts: list[Attempt], name: str) -> None:
         """An ordinary variable that a run had changed is about to be bound to an entry."""
@@ -72,7 +77,7 @@ class Changes:
         now = self._variables.fingerprints(start.applied)
         for name in start.applied:
             is_same = self.is_same_object(attempt, name)
-            is_replaced = not is_same and self._bound_at.get(name, 0) > start.order
+            is_replaced = not is_same and self.was_bound(name, start.order)
             if is_replaced or now.get(name) == start.fingerprints[name]:
                 continue
             if start.left is None:

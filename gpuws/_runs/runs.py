@@ -140,7 +140,8 @@ class Runs:
         """Those that have gone on from its changes."""
         start = attempt.start
         for later in reversed(self._in_order()):
-            if later.start.order > start.order and not set(later.start.applied).isdisjoint(start.applied):
+            order, shared = later.start.order, set(later.start.applied).intersection(start.applied)
+            if order > start.order and not all(self._changes.was_bound(name, start.order, order) for name in shared):
                 self._say(self._changes.undo(later, self._changes.holders(later)))
 
     def _differences(
@@ -155,7 +156,9 @@ class Runs:
         for change in inputs.changes(Signature.from_json(start.signature or newest.signature), newest.no_inputs):
             is_known = change.variable in excused or (change.kind == "data" and change.variable in whole)
             # The run itself may have changed a file, a default, or a trainer.
-            is_its_own = change.kind in ("data", "file", "default") and not is_known and since_left.excuses(change)
+            may_be_own = change.kind in ("data", "file", "default") and not is_known
+            is_anew = self._changes.was_bound(change.variable, start.order)
+            is_its_own = may_be_own and not is_anew and since_left.excuses(change)
             found += [] if change.kind == "unchecked" or is_known or is_its_own else [change]
         return found
 

@@ -180,6 +180,21 @@ def test_a_first_stage_starts_over_with_its_own_numbers_after_a_second_has_seede
     assert sh.value("seen == [random.Random(0).random()]")
 
 
+def test_a_first_stage_that_now_changes_more_is_not_taken_for_a_later_one(sh):
+    stages = "%%gpu resume a\ntotal *= 2; seen.append(1)", "%%gpu resume b\ntotal += 5"
+    for total in (0, 1):
+        sh.run(f"total, seen = {total}, []", *stages)
+    assert sh.value("total, seen") == (7, [1])
+
+
+def test_an_edit_above_counts_although_it_gives_what_the_run_was_cut_short_with(sh):
+    cell = "%%gpu resume r\nseen.append(total)\nfor step in range(6):\n    total += step == 3\n    tick()"
+    sh.run("total, seen = 0, []")
+    cut_short(sh, cell)
+    sh.run("total, seen = 1, []")
+    assert "total changed" in sh.refusal(cell)
+
+
 def test_what_a_header_changes_is_put_back_although_the_loop_had_undone_that(sh):
     cell = "%%gpu resume r\nfor step in turning(data):\n    tick()\n    if not step: data.reverse()"
     sh.run("def turning(items): items.reverse(); yield from range(6)", "data = [1, 2]")
