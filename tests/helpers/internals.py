@@ -94,6 +94,11 @@ def after_next_copy(action):
     mock.patch("gpuws._saved.saver.copy_spans", lambda *arguments: (copy_spans(*arguments), action())).start()
 
 
+def make_room_at_once():
+    """Otherwise a large save that is due is put off while its room is made in the background."""
+    mock.patch("gpuws._saved.saver._MOST_BYTES_MADE_AT_ONCE", 1 << 62).start()
+
+
 def count_as_large(nbytes):
     """From this size on, an entry that the cell only reads is left out of its automatic checkpoints."""
     mock.patch("gpuws._runs.automatic._LARGE_BYTES", nbytes).start()

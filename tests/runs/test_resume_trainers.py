@@ -107,7 +107,7 @@ def plainly(cell):
 
 def through_five_kills(shell, above, cell):
     for tick in KILLS:
-        run(shell, *above, f"cuts.plan(True, {tick}, 'kill')")
+        run(shell, *above, f"cuts.plan(True, {tick}, 'kill'); internals.make_room_at_once()")
         shell.crash_in(cell)
     said = run(shell, *above, "cuts.plan()", cell)
     assert shell.value("cuts.tick.count") == STEPS - RESUMED_FROM[-1]
