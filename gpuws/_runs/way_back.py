@@ -136,18 +136,20 @@ class WayBack:
             self._rewound = {name: variables.get(name, _ABSENT) for name in names} | self._rewound
             variables.namespace.update(atoms)
             if first.copy is not None:
-                variables.namespace.update(self._originals_in(first.copy, names))
+                variables.namespace.update(self._objects_in(first.copy, names))
                 variables.put_back(first.copy, names)
             self._move_tools(first.marks)
             global_state.restore(first.random_state, self.generators(number))
         return first
 
-    def _originals_in(self, label: str, names: set[str]) -> dict[str, Any]:
+    def _objects_in(self, label: str, names: set[str]) -> dict[str, Any]:
         """The header must get the very objects that it had, since it may change them and others may see that."""
-        originals = self._variables.originals.of(self._attempt.name, names)
+        known = [*self._variables.originals.of(self._attempt.name, names).items(), *self._rewound.items()]
         saved = self._attempt.saved(label.removeprefix(self._attempt.label("")))
         roots = {name: header_of(entry.recording.skeleton).root_node for name, entry in saved.items()}
-        return {name: value for name, value in originals.items() if roots.get(name) and roots[name] == known_id(value)}
+        return {
+            name: value for name, value in known if name in names and roots.get(name) and roots[name] == known_id(value)
+        }
 
     def _is_edited(self, number: int) -> bool:
         if not self._is_accepted:

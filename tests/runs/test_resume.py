@@ -109,6 +109,21 @@ def test_a_with_statement_is_entered_again_with_the_array_that_it_had(sh):
     assert (ticks(sh), sh.value("grid.tolist(), view.tolist()")) == (3, ([8, 8, 8], [12, 12]))
 
 
+def test_nested_with_statements_each_get_the_array_that_they_had(sh):
+    cell = """
+        %%gpu resume doubling
+        with doubled(grid):
+            grid = grid + 1
+            with doubled(grid):
+                for step in range(6): tick()
+    """
+    sh.run("import contextlib\n@contextlib.contextmanager\ndef doubled(a): a *= 2; yield; a += 10")
+    sh.run(above := "grid = np.ones(3); view = grid[1:]")
+    cut_short(sh, cell)
+    sh.run(above, cell)
+    assert (ticks(sh), sh.value("grid.tolist(), view.tolist()")) == (3, ([16, 16, 16], [12, 12]))
+
+
 def test_a_run_with_no_save_past_its_start_starts_over(sh):
     sh.run(SETUP)
     assert sh.attempt(LOOP.replace("seen.append(step)", "1 / (2 - step)")).error == "ZeroDivisionError"
