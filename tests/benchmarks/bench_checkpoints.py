@@ -58,12 +58,14 @@ def run(lab):
 def on_the_device(k, what):
     """Each follows a step of training, or there would be nothing to copy."""
     taken, back = measure(k, "seconds(ws.checkpoint, 5, step)"), measure(k, "seconds(ws.rollback, 5, step)")
+    with_state = measure(k, "seconds(ws.rollback, 5, lambda: (step(), opt.param_groups[0].update(lr=1.0)))")
     save = measure(k, "seconds(lambda: torch.save([model.state_dict(), opt.state_dict()], 'peer.pt'))")
     load = measure(k, "seconds(lambda: torch.load('peer.pt'))")
     k.run("os.unlink('peer.pt'); ws.trim();")
     title = f"A repeated checkpoint on the device, {what}"
     yield title, ms(taken), f"{ms(save)} (`torch.save`)", "25 ms", met(taken <= 0.025)
-    yield "A rollback", f"{ms(back)}, {load / back:.0f}x", f"{ms(load)} (`torch.load`)", "100x", met(load >= 100 * back)
+    for title, mine in ("A rollback", back), ("A rollback that also undoes a change of the learning rate", with_state):
+        yield title, f"{ms(mine)}, {load / mine:.0f}x", f"{ms(load)} (`torch.load`)", "100x", met(load >= 100 * mine)
 
 
 def with_lora(k):
