@@ -336,8 +336,9 @@ class Runs:
         """Call before these entries are declared. Returns a note for the status of each that a run had changed."""
         names = list(names)
         for name in names if self._running is None else ():
-            handed, said = self._changes.hand_back(self._in_order(), name)
-            self._changes.note_declared(self._in_order(), name)
+            attempts = self._in_order()
+            handed, said = self._changes.hand_back(attempts, name)
+            self._changes.note_declared(attempts, name)
             self._handed_back |= handed
             self._say(said)
         return {name: f"as before the run {run}" for name in names if (run := self._handed_back.pop(name, None))}

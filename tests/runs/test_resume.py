@@ -94,6 +94,13 @@ def test_an_edit_above_counts_although_it_gives_what_the_run_had_left(sh):
     assert sh.value("total") == 3
 
 
+def resume_with_a_view(sh, cell):
+    sh.run("import contextlib\n@contextlib.contextmanager\ndef doubled(a): a *= 2; yield; a += 10")
+    sh.run(above := "grid = np.ones(3); view = grid[1:]")
+    cut_short(sh, cell)
+    sh.run(above, cell)
+
+
 def test_a_with_statement_is_entered_again_with_the_array_that_it_had(sh):
     cell = """
         %%gpu resume doubling
@@ -102,10 +109,7 @@ def test_a_with_statement_is_entered_again_with_the_array_that_it_had(sh):
                 tick()
                 grid = grid + 1
     """
-    sh.run("import contextlib\n@contextlib.contextmanager\ndef doubled(a): a *= 2; yield; a += 10")
-    sh.run(above := "grid = np.ones(3); view = grid[1:]")
-    cut_short(sh, cell)
-    sh.run(above, cell)
+    resume_with_a_view(sh, cell)
     assert (ticks(sh), sh.value("grid.tolist(), view.tolist()")) == (3, ([8, 8, 8], [12, 12]))
 
 
@@ -117,10 +121,7 @@ def test_nested_with_statements_each_get_the_array_that_they_had(sh):
             with doubled(grid):
                 for step in range(6): tick()
     """
-    sh.run("import contextlib\n@contextlib.contextmanager\ndef doubled(a): a *= 2; yield; a += 10")
-    sh.run(above := "grid = np.ones(3); view = grid[1:]")
-    cut_short(sh, cell)
-    sh.run(above, cell)
+    resume_with_a_view(sh, cell)
     assert (ticks(sh), sh.value("grid.tolist(), view.tolist()")) == (3, ([16, 16, 16], [12, 12]))
 
 
