@@ -70,23 +70,30 @@ class Client:
         self.events: list[Message] = []
 
     def drive(self, exchange: Exchange[T], seconds: float) -> T:
-        """Return the exchange's result, or raise `TimeoutError` and leave it ready to be driven again."""
-        deadline = time.monotonic() + seconds
+        """Return the exchange's result, or raise `TimeoutError` and leave it ready to be driven again.
+
+        `seconds` limits the keeper's silence. A large workspace may take longer than that with a keeper that is well.
+        """
+        silence = 0.0
         while True:
             try:
                 next(exchange)
             except StopIteration as finished:
                 result: T = finished.value
                 return result
-            left = deadline - time.monotonic()
-            if left <= 0:
+            if silence >= seconds:
                 raise TimeoutError
-            if self.channel is None:
-                time.sleep(0.002)
-            else:
-                poll = select.poll()
-                poll.register(self.channel.socket, select.POLLIN | select.POLLOUT * self.channel.has_unsent)
-                poll.poll(left * 1000)
+            started = time.monotonic()
+            silence = 0.0 if self._wait_for_keeper(seconds - silence) else silence + time.monotonic() - started
+
+    def _wait_for_keeper(self, seconds: float) -> bool:
+        """Whether it has sent or taken something."""
+        if self.channel is None:
+            time.sleep(0.002)
+            return False
+        poll = select.poll()
+        poll.register(self.channel.socket, select.POLLIN | select.POLLOUT * self.channel.has_unsent)
+        return bool(poll.poll(seconds * 1000))
 
     def connect(self, runtime_dir: str, start: bool) -> Exchange[bool]:
         """Greet the keeper. False if there is none and `start` is off."""

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from harness import BACKEND, BIG, PRELUDE, Meter, eventually, is_running, kill
 
 from gpuws._keeper import protocol, rendezvous
+from gpuws._keeper.client import Client
 
 ANCHOR = "import gpuws; gpuws.workspace().declare('anchor', lambda: gpuws.xp.array([1]), keep=True)"
 DECLARE = "import gpuws; a = gpuws.workspace().declare('a', lambda: gpuws.xp.ones(1 << 20), keep=True); print(a.sum())"
@@ -76,6 +78,15 @@ def test_a_stopped_keeper_costs_one_warning_and_catches_up(lab):
     os.kill(keeper, signal.SIGCONT)
     eventually(lambda: held(lab) == {"w": ["neighbour", "new", "newer"]})
     eventually(lambda: k.value("ws.snapshot().device_bytes") == 2 << 20)
+
+
+def test_the_kernels_own_work_does_not_count_as_the_keepers_silence():
+    def exchange():
+        time.sleep(0.2)
+        yield
+        return "answered"
+
+    assert Client().drive(exchange(), seconds=0.1) == "answered"
 
 
 def test_a_keeper_that_is_stopped_at_loading_loses_no_kept_work(lab):
