@@ -102,7 +102,7 @@ def resume(trainer: _Any) -> str | None:
 
     Returns None, or after a crash the path of a checkpoint: pass it as `resume_from_checkpoint` or `ckpt_path`.
     """
-    return _the_runtime().runs.follow_trainer(trainer)
+    return _the_runtime().runs.runner.follow_trainer(trainer)
 
 
 @_errors.public

@@ -35,7 +35,7 @@ def run(shell: Any, runs: Runs, name: str, body: str, fresh: bool) -> object:
     filename = shell.compile.cache(source, len(shell.history_manager.input_hist_raw) - 1, raw_code=raw)
     console = _Console(shell, is_quiet=body.rstrip().endswith(";"))
     try:
-        value = runs.execute(name, Cell(source, filename), console, fresh)
+        value = runs.runner.execute(name, Cell(source, filename), console, fresh)
     except BaseException as error:
         hide_own_frames(error)
         if any(frame.f_code.co_filename == filename for frame, _ in traceback.walk_tb(error.__traceback__)):

@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct, field
 
 from .._entries.entry import Checkpoint, Entry
+from .._entries.signature import Signature
 from .._errors import Error
 from .._saved.checkpoints import Checkpoints
 
@@ -36,6 +37,7 @@ class Left(Struct):
     signature: dict[str, Any]
     random_state: dict[str, Any]
     earlier_random_state: dict[str, Any]  # Just before that. A generator that it does not use may have another seed.
+    not_its_own: list[str] = []  # The inputs that something else had changed by then, by their labels.
 
 
 class Start(Struct):
@@ -112,6 +114,13 @@ class Attempt:
         return self._read(max(saves, key=lambda copy: copy.moment), Save) if saves else None
 
     @property
+    def signature(self) -> Signature:
+        """What it depends on. Only for one that has a save past its start."""
+        newest = self.newest
+        assert newest is not None
+        return Signature.from_json(self.start.signature or newest.signature)
+
+    @property
     def is_finished(self) -> bool:
         return (last := self.last) is not None and last.loop is None
 
@@ -149,3 +158,8 @@ def all_attempts(checkpoints: Checkpoints) -> dict[str, list[Attempt]]:
         _, name, key, _ = copy.label.split(" ")
         found[name].append(Attempt(checkpoints, name, key))
     return dict(found)
+
+
+def in_order(checkpoints: Checkpoints) -> list[Attempt]:
+    """The attempt of each run that ran last, from the earliest."""
+    return [attempts[0] for attempts in all_attempts(checkpoints).values()][::-1]

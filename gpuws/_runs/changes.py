@@ -1,12 +1,14 @@
-"""Which variables hold a run's changes, and taking those changes out of them again."""
+"""Which variables hold a run's changes, taking those changes out of them, and putting them back."""
 
-import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from .._declarations.cell_inputs import CellInputs
+from .._declarations.inputs.signatures import Change
 from .._entries.entry import Entry
 from .._entries.signature import Signature
 from .._entries.store import Store
@@ -16,8 +18,10 @@ from .._units import as_word, format_list
 from .._values.generators import seedings
 from .._values.header import header_of
 from .._values.object_ids import is_built_in, known_id
-from .attempts import Attempt, Left
+from .attempts import Attempt, Left, in_order
+from .cell import Cell
 from .variables import Variables, take_place_of
+from .way_back import WayBack
 
 
 class Holders(NamedTuple):
@@ -25,8 +29,30 @@ class Holders(NamedTuple):
     altered: list[str]  # They are the objects that the run changed, and something else has changed them since.
 
 
+class SinceLeft:
+    """What has changed since a run left things. It is found out only if it is needed."""
+
+    def __init__(self, attempt: Attempt, inputs: CellInputs) -> None:
+        self._left, self._inputs = attempt.start.left, inputs
+        self._labels: set[str] | None = None
+
+    def read(self) -> set[str]:
+        if self._labels is None:
+            changes = self._inputs.changes(Signature.from_json(self._left.signature)) if self._left else []
+            self._labels = {change.label for change in changes}.union(self._left.not_its_own if self._left else ())
+        return self._labels
+
+    def excuses(self, change: Change) -> bool:
+        """Whether the run itself has made this change."""
+        return self._left is not None and change.label not in self.read()
+
+
 class Changes:
-    def __init__(self, store: Store, checkpoints: Checkpoints, variables: Variables) -> None:
+    def __init__(
+        self, store: Store, checkpoints: Checkpoints, variables: Variables, say: Callable[[str], None]
+    ) -> None:
+        self.handed_back: dict[str, str] = {}  # By entry, the run whose changes it has lost.
+        self._say = say
         self._store = store
         self._checkpoints = checkpoints
         self._variables = variables
@@ -58,19 +84,39 @@ class Changes:
         left = Left(now, digests, rebound, left_signature, seedings.moment(), random_state)
         attempt.update(left=left, applied=applied, order=order)
 
-    @contextlib.contextmanager
-    def applying(self, attempt: Attempt, names: Iterable[str] | None) -> Iterator[None]:
-        """Round putting back these variables, or all. What the others hold must not pass for the run's doing."""
-        start = attempt.start
+    def apply(self, attempt: Attempt, way: WayBack, inputs: CellInputs, names: Iterable[str] | None) -> None:
+        """Put these variables of the last save back, or all, without going into the cell."""
+        start, drawn = attempt.start, seedings.moment()
         holders = Holders(list(start.fingerprints), []) if names is None else self.holders(attempt)
         waiting = (name for name in start.applied if self._waits(attempt, name))
         applied = {*(names or ()), *holders.as_left, *holders.altered, *waiting}
         attempt.update(applied=[name for name in start.fingerprints if name in applied], left=None)
-        yield
+        way.put_back(names)
+        if attempt.is_finished and names is None:
+            way.arrive()
+        self.note_applied(attempt, inputs, attempt.signature, time.time(), drawn)
         if holders.altered and start.left and (left := attempt.start.left):
+            # What the other variables hold must not pass for the run's doing.
             for now, earlier in (left.fingerprints, start.left.fingerprints), (left.digests, start.left.digests):
                 now |= {name: earlier[name] for name in holders.altered if name in earlier}
             attempt.update(left=left)
+        self.forget_handing_back(attempt.start.applied)
+
+    def put_back(self, attempt: Attempt, names: Iterable[str] | None) -> None:
+        """Like `apply`, where the run's inputs may have changed. Those changes must still count afterwards."""
+        if (last := attempt.last) is None:
+            return
+        cell = Cell(last.source)
+        inputs = self._variables.inputs_of_cell(cell)
+        before, after = SinceLeft(attempt, inputs), SinceLeft(attempt, inputs)
+        changes = [change for change in inputs.changes(attempt.signature) if not before.excuses(change)]
+        self.apply(attempt, WayBack(attempt, last, cell, self._variables, False), inputs, names)
+        if left := attempt.start.left:
+            not_its_own = [change.label for change in changes if not after.excuses(change)]
+            attempt.update(left=msgspec.structs.replace(left, not_its_own=not_its_own))
+
+    def forget_handing_back(self, names: Container[str]) -> None:
+        self.handed_back = {name: run for name, run in self.handed_back.items() if name not in names}
 
     def holders(self, attempt: Attempt) -> Holders:
         start, holders = attempt.start, Holders([], [])
@@ -97,10 +143,18 @@ class Changes:
         root = header_of(saved.recording.skeleton).root_node
         return root is not None and root == known_id(self._variables.get(name))
 
-    def undo(self, attempt: Attempt, holders: Holders) -> list[str]:
-        """Put them back as the run found them. Returns what there is to say."""
+    def undo_later_stages(self, attempt: Attempt) -> None:
+        """Those that have gone on from its changes."""
+        start = attempt.start
+        for later in reversed(in_order(self._checkpoints)):
+            order, shared = later.start.order, set(later.start.applied).intersection(start.applied)
+            if order > start.order and not all(self.was_bound(name, start.order, order) for name in shared):
+                self.undo(later, self.holders(later))
+
+    def undo(self, attempt: Attempt, holders: Holders) -> None:
+        """Put them back as the run found them."""
         start, saved, names = attempt.start, attempt.saved("start"), [*holders.as_left, *holders.altered]
-        said = [self._set_aside(holders.altered)] if holders.altered else []
+        self._set_aside(holders.altered)
         rebound = set(start.left.rebound if start.left else ())
         lists = self._variables.values(name for name in holders.as_left if name not in rebound)
         held = [
@@ -113,18 +167,19 @@ class Changes:
             seedings.go_back(start.left.earlier_random_state, since=start.left.random_state)
         if still := [name for name in start.applied if not self._waits(attempt, name)]:
             attempt.update(applied=[name for name in start.applied if name not in still])
-        return said
 
     def _waits(self, attempt: Attempt, name: str) -> bool:
         entry = self._entry_from(attempt, name)
         return entry is not None and entry.is_waiting
 
-    def _set_aside(self, names: list[str]) -> str:
+    def _set_aside(self, names: list[str]) -> None:
+        if not names:
+            return
         values = {name: value for name, value in self._variables.values(names).items() if "." not in name}
         entries = [entry for name in names if name not in values and (entry := self._store.entry(name))]
         chosen = self._variables.choose(values)
         label = self._checkpoints.set_aside_all(names[0], [*entries, *chosen.entries], chosen.values)
-        return (
+        self._say(
             f"what has been done to {format_list(names)} since the run is set aside: "
             f"%gpu rollback --label {as_word(label)}"
         )
@@ -134,14 +189,14 @@ class Changes:
         entry = self._store.entry(name)
         return entry if entry and attempt.began_with(entry) and not entry.has_lost_name() else None
 
-    def hand_back(self, attempts: list[Attempt], name: str) -> tuple[dict[str, str], list[str]]:
+    def hand_back(self, attempts: list[Attempt], name: str) -> dict[str, str]:
         """Make an entry, and those that share with it, as they were before the first of the runs that changed it.
 
-        `attempts` are in the order in which they ran. Returns that run's name by entry, and what there is to say.
+        `attempts` are in the order in which they ran. Returns that run's name by entry.
         """
         attempts = [each for each in attempts if name in each.start.applied and self._entry_from(each, name)]
         if not attempts:
-            return {}, []
+            return {}
         first, saved = attempts[0], attempts[0].saved("start")
         self._checkpoints.load(first.label("start"))
         saved = first.saved("start")
@@ -151,7 +206,7 @@ class Changes:
         different = [entry.name for entry in entries if now[entry.name] != found.get(entry.name)]
         left = attempts[-1].start.left
         altered = [each for each in different if left and left.digests.get(each, now[each]) != now[each]]
-        said = [self._set_aside(altered)] if altered else []
+        self._set_aside(altered)
         names = [entry.name for entry in entries]
         holding = {attempt: self._ordinary_holders(attempt, name) for attempt in attempts}
         self._checkpoints.put_back(first.label("start"), names, keep_waiting=True, random_state=False, alone=True)
@@ -160,7 +215,7 @@ class Changes:
             if start.left is not None:  # An optimizer that is no entry has just seen its parameters change.
                 start.left.fingerprints |= self._variables.fingerprints(others)
             attempt.update(applied=[each for each in start.applied if each not in names], left=start.left)
-        return dict.fromkeys(different, first.name), said
+        return dict.fromkeys(different, first.name)
 
     def _ordinary_holders(self, attempt: Attempt, name: str) -> list[str]:
         """The ordinary variables that share with an entry, and are as the run left them."""

@@ -16,6 +16,8 @@ from .iterators import can_store, is_bar
 from .originals import is_original
 from .variables import Variables, is_code
 
+_NOT_THE_USERS = (HANDLE, "__warningregistry__")  # Python adds the second when a cell warns.
+
 
 class Place(NamedTuple):
     """Where in the cell a save is taken. The default is its end."""
@@ -58,7 +60,7 @@ class Selection:
 
     def _candidates(self) -> dict[str, Any]:
         found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
-        return {name: value for name, value in found.items() if name != HANDLE}
+        return {name: value for name, value in found.items() if name not in _NOT_THE_USERS}
 
     def _with_parts(self, values: dict[str, Any]) -> dict[str, Any]:
         parts = {f"{name}.{key}": part for name in values for key, part in trainers.parts_of(values[name]).items()}

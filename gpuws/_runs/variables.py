@@ -14,12 +14,14 @@ from .._entries.store import Store
 from .._entries.surroundings import Surroundings
 from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
+from .._units import is_name
 from .._values import object_ids
 from .._values.digest import fingerprint
 from .._values.header import header_of
 from .._values.reducer import SCALARS
 from .._values.skeleton import Unstorable, take_apart
 from . import trainers
+from .cell import Cell
 from .originals import Originals, is_original
 
 _ABSENT: Any = object()
@@ -60,6 +62,11 @@ class Variables:
 
     def inputs(self, source: str) -> CellInputs:
         return CellInputs(source, self.namespace, self._backend())
+
+    def inputs_of_cell(self, cell: Cell) -> CellInputs:
+        """A variable that the cell may leave as it is counts as read, since later cells get that value."""
+        hidden = (cell.binds - cell.surely_own) | cell.words_in_magics()
+        return self.inputs("\n".join([*sorted(filter(is_name, hidden)), cell.plain_text()]))
 
     def get(self, name: str, default: Any = None) -> Any:
         if is_original(name):

@@ -286,7 +286,7 @@ def digest(value):
 
 def make_save_due():
     """Have the running resume cell save at its next chance, and note its headers however often they come round."""
-    if running := _runtime().runs._running:
+    if running := _runtime().runs.runner.running:
         execution = running[1]
         execution._saves._pace.due = 0.0
         execution.dues[:] = execution._next_noting[:] = [0.0] * len(execution.dues)

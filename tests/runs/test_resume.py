@@ -241,6 +241,17 @@ def test_restore_puts_the_changes_back(sh):
     assert outcome(sh) == (6, [0, 1, 2, 3, 4, 5])
 
 
+def test_putting_the_changes_back_does_not_hide_an_edit(sh, tmp_path):
+    (path := tmp_path / "scale.txt").write_text("1")
+    cell = f"%%gpu resume adding\nx += rate * float(open({str(path)!r}).read())"
+    sh.run(SETUP, cell, SETUP, "rate = 2", "%gpu restore x")
+    assert "starts over, as rate changed" in sh.run(cell)
+    path.write_text("10")
+    assert "scale.txt changed" in sh.run(SETUP, "rate = 2", "%gpu restore x", cell)
+    assert outcome(sh)[0] == 20
+    assert sh.run(SETUP, "rate = 2", "%gpu restore x", cell).endswith("Put back: x.")
+
+
 def test_a_loop_can_be_resumed_and_checked_for_edits_at_once(sh):
     above = """
         def clean(text): return text.strip()
