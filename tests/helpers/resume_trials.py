@@ -61,7 +61,7 @@ def run_plainly(cells):
 class Trial:
     def __init__(self, shell, seed, counts, log):
         self.shell, self.counts, self.log = shell, counts, log
-        self.random = random.Random(seed)
+        self.random, self.commands = random.Random(seed), random.Random(f"commands {seed}")
         while True:
             self.notebook = Notebook(self.random.random())
             if max(ticks for *_, ticks in run_plainly(self.notebook.cells())) <= _MOST_TICKS:
@@ -84,8 +84,11 @@ class Trial:
     def run_all(self, is_cut):
         cells = self.notebook.cells()
         expected = run_plainly(cells)
-        victim = self.random.choice([n for n, cell in enumerate(cells) if cell.startswith("%%")]) if is_cut else None
+        runs = [number for number, cell in enumerate(cells) if cell.startswith("%%")]
+        victim = self.random.choice(runs) if is_cut else None
         for number, (cell, (names, state, printed, ticks)) in enumerate(zip(cells, expected, strict=True)):
+            if number == runs[-1] and self.commands.random() < 0.2:
+                self.log(self.shell.run("%gpu restore") or "restore")
             if not cell.startswith("%%"):
                 self.shell.run(cell)
             elif not self.run_resumed(cell, printed, ticks, number == victim):
