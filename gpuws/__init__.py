@@ -80,7 +80,7 @@ def _open_cluster() -> _Any:
 def workspace() -> GPUWorkspace:
     """Return this process's workspace: the same one after any reload, and in a Dask task after any restart."""
     _jupyter_kernel.join(_the_runtime())
-    _the_runtime().surroundings.open_cluster = _open_cluster
+    _the_runtime().plugins.open_cluster = _open_cluster
     if hasattr(_sys.modules.get("distributed"), "Worker"):
         from ._cluster import worker_workspace
 

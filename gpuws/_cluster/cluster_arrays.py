@@ -46,7 +46,7 @@ class ClusterArrays:
         self._has_left = False
         self._lock = threading.RLock()
         runtime.housekeeper.start()
-        runtime.surroundings.own_parts.append(self)
+        runtime.session.machinery.append(self)
         in_forked_child(self._leave_to_parent)
         atexit.register(self.leave)  # It then runs before Dask's own handler closes the client.
 
@@ -149,11 +149,11 @@ class ClusterArrays:
 
     def _let_go_of_hidden(self) -> None:
         """An old output or a traceback does not keep chunks. If it is used after all, they are computed again."""
-        surroundings = self._runtime.surroundings
-        if not self._leftovers or (namespace := surroundings.frontend.namespace) is None:
+        plugins = self._runtime.plugins
+        if not self._leftovers or (namespace := self._runtime.session.namespace) is None:
             return
-        variables = surroundings.variables()
-        reached = reach.reach_of(set(variables), namespace, surroundings.machinery())
+        variables = plugins.variables()
+        reached = reach.reach_of(set(variables), namespace, plugins.machinery())
         for leftover in self._leftovers:
             array_id = leftover.spread.id
             if reached.is_unbounded or identity(chunk_layer.leases().get(array_id)) in reached.identities:

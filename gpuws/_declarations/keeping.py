@@ -2,14 +2,13 @@
 
 import collections
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._entries.entry import Entry, Namespace, Origin
 from .._entries.intake import Intake
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._errors import Error
 from .._memory import foreign
 from .._memory.selection import LazyBackend
@@ -97,7 +96,7 @@ class Keeping:
         self,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        variables: Callable[[], Namespace],
         placer: Placer,
         results: Results,
         intake: Intake,
@@ -105,7 +104,7 @@ class Keeping:
     ) -> None:
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._variables = variables
         self._placer = placer
         self._results = results
         self._intake = intake
@@ -119,7 +118,7 @@ class Keeping:
         for name in models_first(names, namespace.__getitem__):
             with (turn := threading.Lock()):
                 self._turns.take([name], turn)
-                aliases = [other for other, value in self._surroundings.variables().items() if value is namespace[name]]
+                aliases = [other for other, value in self._variables().items() if value is namespace[name]]
                 outcome = self._commit(self._placed(name, namespace, flags[name]), namespace)
                 if outcome.entry.is_object:  # If it was built anew, its other names must not be left with the old one.
                     namespace.update(dict.fromkeys(aliases, outcome.value))
@@ -160,7 +159,7 @@ class Keeping:
         """Take in every variable that is not an entry yet, as it is. One that fails does not hold up the rest."""
         self._backend().require_no_fatal_error()
         session, names = Session([], [], {}, []), list[str]()
-        for name in list(filter(_is_users_name, self._surroundings.variables())):
+        for name in list(filter(_is_users_name, self._variables())):
             entry = self._store.entry(name)
             if not (_is_import(namespace[name]) or (entry and entry.is_exactly(namespace[name]))):
                 (session.definitions if _is_definition(name, namespace[name]) else names).append(name)

@@ -10,8 +10,8 @@ from .._entries.entry import Outcome as Outcome
 from .._entries.intake import Housed, Intake
 from .._entries.recorder import Recorder, footprint_of, left_out_notice, recording_of
 from .._entries.recording import Lineage
+from .._entries.session import Session
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled
 from .._values import conversion
@@ -45,11 +45,11 @@ def models_first(names: Iterable[str], value_of: Callable[[str], object]) -> lis
 
 class Results:
     def __init__(
-        self, store: Store, backend: LazyBackend, surroundings: Surroundings, intake: Intake, recorder: Recorder
+        self, store: Store, backend: LazyBackend, session: Session, intake: Intake, recorder: Recorder
     ) -> None:
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
         self._intake = intake
         self._recorder = recorder
 
@@ -95,7 +95,7 @@ class Results:
     ) -> list[Outcome]:
         """`modified` are the names whose contents no declaration would give."""
         store, outcomes = self._store, []
-        origin = origin._replace(cell=self._surroundings.frontend.cell)
+        origin = origin._replace(cell=self._session.cell)
         entries = [_entry_for(result, origin, result.name in modified) for result in results]
         with store.transaction():
             for entry, (name, content, warnings) in zip(entries, results, strict=True):

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from .._keeper import protocol
 from .._keeper.client import PATIENCE_SECONDS, Client, Disconnected, Exchange, Reply
@@ -23,9 +23,9 @@ from .entry import Entry
 from .keeper_copy import BATCH_NAMES, Batch, KeeperCopy, can_send
 from .ledger import Ledger
 from .lending import Lending, Loan
+from .notices import Notices
 from .ownership import Kernel, Label, WorkspaceChoice
 from .settings import WorkspaceSettings
-from .surroundings import Surroundings
 
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 30.0
@@ -38,15 +38,22 @@ _NO_DESCRIPTORS = "the descriptor limit is reached"
 
 class KeeperLink:
     def __init__(
-        self, settings: WorkspaceSettings, ledger: Ledger, backend: LazyBackend, surroundings: Surroundings
+        self,
+        settings: WorkspaceSettings,
+        ledger: Ledger,
+        backend: LazyBackend,
+        notices: Notices,
+        on_leaving: Callable[[], None],
     ) -> None:
+        """`on_leaving` is called just before waiting entries leave the ledger without having been freed."""
         self.problem: str | None = None  # Why there is no working keeper, for as long as an outage lasts.
         self._settings = settings
         self._ledger = ledger
         self._heap = ledger.heap
         self._lock = ledger.lock
         self._backend = backend
-        self._surroundings = surroundings
+        self._notices = notices
+        self._on_leaving = on_leaving
         self._choice = WorkspaceChoice(settings, self._request, self._say_once)
         self._lending = Lending(ledger)
         self._name: str | None = None  # The name that the keeper granted, while connected.
@@ -63,10 +70,10 @@ class KeeperLink:
         self._next_expiry: float | None = None
 
     def _say(self, text: str) -> None:
-        self._lock.run_afterwards(lambda: self._surroundings.say(text))
+        self._lock.run_afterwards(lambda: self._notices.say(text))
 
     def _say_once(self, text: str) -> None:
-        self._lock.run_afterwards(lambda: self._surroundings.say_once(text))
+        self._lock.run_afterwards(lambda: self._notices.say_once(text))
 
     # Whose workspace it is.
 
@@ -419,7 +426,7 @@ class KeeperLink:
         """After a change of settings: leave the waiting entries where they are, and take the others along."""
         with self._lock.held():
             entries = list(self._ledger.by_name.values())
-            self._surroundings.disk.leave()
+            self._on_leaving()
             self._hang_up([entry.name for entry in entries if not entry.is_waiting], deliberate=True)
             self._heap.slabs.stop_reuse()
             self._left_behind |= {entry.id for entry in entries if entry.is_waiting}
@@ -444,5 +451,5 @@ class KeeperLink:
         with self._lock.held():
             self._has_ended = True  # First, so that nothing is read from the parent's connection.
             self._disconnect()
-            self._surroundings.disk.leave()
+            self._on_leaving()
             self._free_waiting(list(self._ledger.by_name))

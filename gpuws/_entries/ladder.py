@@ -14,10 +14,10 @@ from .._memory.selection import LazyBackend
 from .._process import renew_at_fork
 from .._units import MiB, format_list, format_size
 from .entry import Entry
+from .notices import Notices
 from .parking import Parking
 from .settings import WorkspaceSettings
 from .store import Store
-from .surroundings import Surroundings
 
 T = TypeVar("T")
 
@@ -38,6 +38,7 @@ class Need(NamedTuple, Generic[T]):
 class Ladder:
     """Its callers pass down the steps that they alone can take.
 
+    `sweep` notices dropped names, and releases the hidden references to their arrays.
     `give_back` releases, without waiting for the device, all that has been dropped or left for later.
     `release_outputs` lets go of a device's large arrays that only old outputs hold, and says which.
     `explain` gives the message for a request, its device, and what stood in the way of parking.
@@ -48,9 +49,10 @@ class Ladder:
         settings: WorkspaceSettings,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        notices: Notices,
         allocator: AllocatorHook,
         parking: Parking,
+        sweep: Callable[[], None],
         give_back: Callable[[], None],
         release_outputs: Callable[[int], str | None],
         explain: Callable[[str, int, str | None], str],
@@ -58,9 +60,10 @@ class Ladder:
         self._settings = settings
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._notices = notices
         self._allocator = allocator
         self._parking = parking
+        self._sweep = sweep
         self._give_back = give_back
         self._release_outputs = release_outputs
         self._explain = explain
@@ -83,10 +86,10 @@ class Ladder:
                 except MemoryError:
                     continue
                 if done:
-                    self._surroundings.say(f"to make room for {need.what}: {'; '.join(done)}.")
+                    self._notices.say(f"to make room for {need.what}: {'; '.join(done)}.")
                 return result
         if done:
-            self._surroundings.say(f"trying to make room for {need.what}: {'; '.join(done)}.")
+            self._notices.say(f"trying to make room for {need.what}: {'; '.join(done)}.")
         raise out_of_memory(self._explain(need.what, need.device, obstacles[0] if obstacles else None))
 
     def make_room_for_cupy(self, attempt: Callable[[], T], nbytes: int) -> T:
@@ -132,7 +135,7 @@ class Ladder:
             yield note
 
     def _queued_frees(self) -> Iterator[None]:
-        self._surroundings.frontend.sweep()
+        self._sweep()
         self._give_back()
         yield None
         if self._awaits_device():
@@ -204,7 +207,7 @@ class Ladder:
         """Run the rungs that cost the user nothing, release deleted models, and return the bytes given back."""
         devices = list(self._backend().active_devices())
         before, private_before = self._held_bytes(*devices), self._private_ram()
-        self._surroundings.frontend.sweep()
+        self._sweep()
         release_models()
         self.collect_garbage()
         self._give_back()

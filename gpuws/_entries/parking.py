@@ -18,9 +18,9 @@ from .._process import renew_at_fork, uninterrupted
 from .._units import format_list, format_size
 from .entry import Entry, Namespace
 from .housekeeping import Housekeeper
+from .session import Session
 from .settings import WorkspaceSettings
 from .store import Store
-from .surroundings import Surroundings
 from .user_threads import other_user_threads
 
 _AUTOMATIC_WAIT_SECONDS = 30.0
@@ -32,7 +32,7 @@ class Parking:
         settings: WorkspaceSettings,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        session: Session,
         transfers: Transfers,
         housekeeper: Housekeeper,
     ) -> None:
@@ -40,7 +40,7 @@ class Parking:
         self._store = store
         self._blocks = store.blocks
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
         self._wait_idle = transfers.wait_idle
         self._later = housekeeper.later
         self._moving = threading.RLock()
@@ -50,7 +50,7 @@ class Parking:
         """Why nothing may be moved without being asked for, if so."""
         if not self._backend().shareable:
             return "only shareable memory can be parked"
-        if threads := other_user_threads(self._surroundings.frontend):
+        if threads := other_user_threads(self._session.namespace):
             return f"other threads may be using them ({format_list([thread.name for thread in threads], 3)})"
         return None
 

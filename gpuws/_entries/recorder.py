@@ -24,12 +24,12 @@ from .._values.definitions import follow_definitions
 from .._values.skeleton import Unstorable
 from . import sharers, torn
 from .entry import Entry, Namespace
-from .frontend import Frontend
 from .intake import Housed, Intake
+from .notices import Notices
 from .reach import Reach, reach_of, reach_of_frames
 from .recording import Footprint, Recording
+from .session import Session
 from .store import Store
-from .surroundings import Surroundings
 from .user_threads import other_user_threads
 
 _DEVICE_IS_BUSY = "the device was busy"
@@ -57,9 +57,9 @@ def _has_old_definitions(footprint: Footprint) -> bool:
     return any(code.look_up(*name) is not known for name, known in footprint.definitions.items())
 
 
-def _users_frames_in_other_threads(frontend: Frontend) -> list[FrameType]:
+def _users_frames_in_other_threads(namespace: Namespace | None) -> list[FrameType]:
     # This thread's own frames must not be held: the cycle would keep its callers' variables until a collection.
-    threads = {thread.ident for thread in other_user_threads(frontend) if thread is not threading.main_thread()}
+    threads = {thread.ident for thread in other_user_threads(namespace) if thread is not threading.main_thread()}
     others = [frame for thread, frame in sys._current_frames().items() if thread in threads]
     running = ((frame, frame.f_code.co_filename) for newest in others for frame, _ in traceback.walk_stack(newest))
     return [frame for frame, file in running if not origins.is_library_file(file) and file != "<string>"]
@@ -67,11 +67,18 @@ def _users_frames_in_other_threads(frontend: Frontend) -> list[FrameType]:
 
 class Recorder:
     def __init__(
-        self, store: Store, backend: LazyBackend, surroundings: Surroundings, transfers: Transfers, intake: Intake
+        self,
+        store: Store,
+        backend: LazyBackend,
+        session: Session,
+        notices: Notices,
+        transfers: Transfers,
+        intake: Intake,
     ) -> None:
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
+        self._notices = notices
         self._transfers = transfers
         self._intake = intake
         self.grace = IDLE_GRACE_SECONDS  # How long a cell hook gives the device to become idle.
@@ -127,7 +134,7 @@ class Recorder:
         if self._reach is None and self._names is None:
             self._reach = Reach(is_unbounded=True)
         elif self._reach is None:
-            self._reach = reach_of(self._names or set(), namespace, self._surroundings.machinery())
+            self._reach = reach_of(self._names or set(), namespace, self._session.machinery)
         return self._reach
 
     def entries_in(self, reach: Reach) -> list[Entry]:
@@ -150,7 +157,7 @@ class Recorder:
         """The running code has just been given these: bound in `namespace`, or else returned to it."""
         if not (entries := [entry for entry in entries if entry.is_object or entry.kept]):
             return
-        if self._surroundings.frontend.namespace is None:
+        if self._session.namespace is None:
             self._mark(entry for entry in entries if entry.is_object)
         elif namespace is None or (reach := self._reach_of_cell(namespace)).is_unbounded:
             self._mark(entries)
@@ -221,7 +228,7 @@ class Recorder:
                 cause = str(error).partition("\n")[0]
                 self._due.pop(entry, None)  # Trying again is of no use until some code has changed the object.
                 remedy = "" if isinstance(error, Unstorable) else f" Make room, and run a cell that names {entry.name}."
-                self._surroundings.say_once(
+                self._notices.say_once(
                     f"{cause}{remedy} Until then, a restart brings back {entry.name} as last recorded."
                 )
                 obstacle = f"{error.path} cannot be stored" if isinstance(error, Unstorable) else "there was no room"
@@ -231,10 +238,10 @@ class Recorder:
 
     def _is_in_reach_of_a_thread(self, entry: Entry) -> bool:
         """Moving a buffer under a thread that is writing to it would lose that write."""
-        if not (frames := _users_frames_in_other_threads(self._surroundings.frontend)):
+        if not (frames := _users_frames_in_other_threads(self._session.namespace)):
             return False
-        namespace = self._surroundings.frontend.namespace or {}
-        return entry in self.entries_in(reach_of_frames(frames, namespace, self._surroundings.machinery()))
+        namespace = self._session.namespace or {}
+        return entry in self.entries_in(reach_of_frames(frames, namespace, self._session.machinery))
 
     @gc_disabled()
     def _record(self, entry: Entry, wait: float) -> str | None:
@@ -242,7 +249,7 @@ class Recorder:
         if entry.reference is None or entry.reference.is_dead():
             return None
         if self._is_in_reach_of_a_thread(entry):
-            self._surroundings.say_once(
+            self._notices.say_once(
                 f"{entry.name} is not recorded while another thread could be using it. "
                 "Until that thread ends, a restart would lose what has been added to it or replaced in it."
             )
@@ -259,7 +266,7 @@ class Recorder:
         self._intake.move_in(entry.name, parts, is_new=False)
         housed = self._intake.house(entry.name, parts, entry.members, earlier.copies if earlier else {})
         if newly_left_out := [path for path in parts.left_out if path not in entry.recording.left_out]:
-            self._surroundings.say_once(f"{left_out_notice(newly_left_out)}.")
+            self._notices.say_once(f"{left_out_notice(newly_left_out)}.")
         recording = self.ahead_of_waiting(recording_of(value, housed), entry)
         self._store.record(entry, recording, housed.members, footprint_of(housed))
         return None

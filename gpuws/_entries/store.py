@@ -20,21 +20,44 @@ from .entry import Checkpoint, Entry, LastUse, Member, Namespace, Variable, chec
 from .housekeeping import Housekeeper
 from .keeper_link import KeeperLink
 from .ledger import Ledger
+from .notices import Notices
 from .recording import Footprint, Recording, Reference
+from .session import Session
 from .settings import WorkspaceSettings
-from .surroundings import Surroundings
+
+
+class Disk:
+    """Work that went to disk when its wait ran out. This class answers where nothing can read it."""
+
+    def look(self) -> None:
+        """Admit the workspace's work on disk to the ledger, unless that has been done."""
+
+    def load(self, entries: Iterable[Entry]) -> None:
+        """Give these waiting entries memory, and fill it from the disk."""
+
+    def tend(self) -> None:
+        """Delete what has been freed, or is back and safe, and notice what another process has freed."""
+
+    def leave(self) -> None:
+        """The workspace is being closed, so its entries are about to leave the ledger without having been freed."""
 
 
 class Store(Ledger):
     def __init__(
-        self, settings: WorkspaceSettings, backend: LazyBackend, surroundings: Surroundings, housekeeper: Housekeeper
+        self,
+        settings: WorkspaceSettings,
+        backend: LazyBackend,
+        session: Session,
+        notices: Notices,
+        housekeeper: Housekeeper,
     ) -> None:
         super().__init__(Heap(backend, lambda: settings.capacity, housekeeper.wake))
         self.settings = settings
-        self.keeper = KeeperLink(settings, self, backend, surroundings)
+        self.disk = Disk()
+        self.keeper = KeeperLink(settings, self, backend, notices, lambda: self.disk.leave())
         self.blocks = Blocks(self, self.keeper, backend, housekeeper)
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
         self._housekeeper = housekeeper
         self._bound_names: tuple[int, frozenset[str]] = (-1, frozenset())
         self._has_kept = -1, False
@@ -61,7 +84,7 @@ class Store(Ledger):
         them within a transaction calls this first.
         """
         if on_disk := [entry for entry in entries if entry is not None and entry in self.on_disk]:
-            self._surroundings.disk.load(on_disk)
+            self.disk.load(on_disk)
 
     def map(self, entry: Entry) -> None:
         """Give a waiting entry's spans their addresses."""
@@ -263,7 +286,7 @@ class Store(Ledger):
 
     def note_use(self, entries: Iterable[Entry]) -> None:
         """The running cell has named these, so they are the last that should be parked."""
-        cell, now = self._surroundings.frontend.cell, time.monotonic()
+        cell, now = self._session.cell, time.monotonic()
         with self.lock.held():
             for entry in entries:
                 earlier, entry.last_use = entry.last_use, LastUse(cell or entry.last_use.cell, now)
@@ -280,7 +303,7 @@ class Store(Ledger):
                     self.keeper.sync()
                 if self.heap.blocks or self.keeper.problem:
                     self._housekeeper.start()
-        self._surroundings.disk.look()
+        self.disk.look()
 
     def retire_abandoned(self) -> None:
         """Let go of the objects whose death would never be noticed. Call it where the user's finalizers may run.
@@ -301,7 +324,7 @@ class Store(Ledger):
     def settle(self) -> None:
         """Give back what can be given back now. Does not wait for device work."""
         self.retire_abandoned()
-        self._surroundings.disk.tend()
+        self.disk.tend()
         while self._is_unsettled():
             self._release(may_fence=True)
             if time.monotonic() > self.heap.last_fenced + IDLE_GRACE_SECONDS:
@@ -310,7 +333,7 @@ class Store(Ledger):
 
     def tidy(self) -> None:
         """The housekeeping thread's part. It makes no fence, as the user's code may be capturing a graph."""
-        self._surroundings.disk.tend()
+        self.disk.tend()
         self._release(may_fence=False)
         if self.heap.pending and not self.keeper.is_behind():
             self._housekeeper.hurry()

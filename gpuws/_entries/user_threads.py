@@ -1,11 +1,14 @@
 """Finding the threads that might touch an array while its address is unmapped."""
 
+import re
 import sys
 import threading
+import traceback
 
 from .._process import THREAD_PREFIX
-from .frontend import Frontend
+from .entry import Namespace
 
+_SHELL_PACKAGES = re.compile(r"(ipykernel|IPython|zmq|debugpy|_?pydevd?\w*|prompt_toolkit)(\.|$)")
 _HARMLESS_MODULES = ("tqdm.",)
 _SERVING_LOOPS = ("zarr_io", "fsspecIO")  # Event loops that stay for good, and work only while a caller waits.
 
@@ -20,7 +23,16 @@ def _is_idle_worker(thread: threading.Thread) -> bool:
     return frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
 
 
-def other_user_threads(frontend: Frontend) -> list[threading.Thread]:
+def _serves_the_shell(thread: threading.Thread, namespace: Namespace) -> bool:
+    newest = sys._current_frames().get(thread.ident or 0)
+    if newest and any(frame.f_globals is namespace for frame, _ in traceback.walk_stack(newest)):
+        return False  # A subshell, or the one that runs cells.
+    target = getattr(thread, "_target", None)
+    modules = (type(thread).__module__, getattr(target, "__module__", None) or "")
+    return any(map(_SHELL_PACKAGES.match, modules)) or bool(getattr(thread, "is_pydev_daemon_thread", False))
+
+
+def other_user_threads(namespace: Namespace | None) -> list[threading.Thread]:
     """The running Python threads, other than this one, that belong to the user or to a library."""
     return [
         thread
@@ -28,6 +40,6 @@ def other_user_threads(frontend: Frontend) -> list[threading.Thread]:
         if thread is not threading.current_thread()
         and not thread.name.startswith(THREAD_PREFIX)
         and not type(thread).__module__.startswith(_HARMLESS_MODULES)
-        and not frontend.owns_thread(thread)
+        and not (namespace is not None and _serves_the_shell(thread, namespace))
         and not _is_idle_worker(thread)
     ]

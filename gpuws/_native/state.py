@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._entries.surroundings import NativeCode
 from .._memory.foreign import AdoptedMemory
 from .._memory.idle import IdleWork
 from .._memory.selection import LazyBackend
 from .._process import once, renew_at_fork
 from .._values.holders.search import Root
+from .._workspace.plugins import NativeCode
 from .._workspace.workspace import the_runtime
 from .launches import Launches
 
@@ -79,8 +79,8 @@ class Native(NativeCode):
 
 def _start() -> Native:
     runtime = the_runtime()
-    state = Native(runtime.backend, runtime.idle, runtime.adopted, runtime.surroundings.say, runtime.housekeeper.start)
-    runtime.surroundings.native = state
+    state = Native(runtime.backend, runtime.idle, runtime.adopted, runtime.notices.say, runtime.housekeeper.start)
+    runtime.plugins.native = state
     return state
 
 

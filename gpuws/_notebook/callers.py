@@ -3,7 +3,6 @@
 import dis
 import functools
 import sys
-import threading
 from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
@@ -15,9 +14,9 @@ _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _BACKWARD_JUMPS = {code for name, code in dis.opmap.items() if "JUMP_BACKWARD" in name}
 
 
-def notebook_frames(namespace: Namespace, thread: threading.Thread | None = None) -> Iterator[FrameType]:
-    """The frames of the user's notebook code that a thread (by default this one) is in, innermost first."""
-    frame = sys._getframe(1) if thread is None else sys._current_frames().get(thread.ident or 0)
+def notebook_frames(namespace: Namespace) -> Iterator[FrameType]:
+    """The frames of the user's notebook code that this thread is in, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals is namespace:
             yield frame

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import IPython
 from IPython.core.interactiveshell import InteractiveShell
 
-from .._entries.frontend import TRACEBACK, copy_without
 from .._errors import is_own_frame
 from .._memory import foreign
 from .._memory.backend import Array
@@ -26,6 +25,7 @@ from .._process import identity
 from .._values.code import Scope
 from .._values.holders.links import instance_dict, is_a, is_one_of
 from .._values.holders.search import Root, Search, SearchScope
+from .._workspace.plugins import TRACEBACK, copy_without
 
 PLACEHOLDER = "<an array that gpuws has released>"
 
@@ -69,11 +69,16 @@ def visible_variables(shell: Any, without: frozenset[str] = frozenset()) -> dict
     return variables
 
 
-def machinery(shell: Any) -> list[object]:
+def lasting_machinery(shell: Any) -> list[object]:
     """Everything through which a search could wander into the hidden references."""
-    parts = [shell, shell.user_ns, shell.user_ns_hidden, shell.displayhook, shell.last_execution_result]
+    parts = [shell, shell.user_ns, shell.user_ns_hidden, shell.displayhook]
     parts += [shell.history_manager, shell.history_manager.output_hist, shell.InteractiveTB, shell.Completer]
-    return [*parts, getattr(shell, "kernel", None), *_run_namespaces(shell)]
+    return [*parts, getattr(shell, "kernel", None)]
+
+
+def passing_machinery(shell: Any) -> list[object]:
+    """The same, of what a cell may replace. A list that held these would keep their arrays."""
+    return [shell.last_execution_result, *_run_namespaces(shell)]
 
 
 def hidden_references(shell: Any) -> list[HiddenReference]:

@@ -1,25 +1,24 @@
-"""The workspace's front end in IPython: the cell hooks, and what the layers below ask about the shell."""
+"""The workspace's front end in IPython: the cell hooks, and what the workspace asks about the shell."""
 
 import asyncio
 import contextlib
-import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._entries.frontend import Frontend
-from .._process import once
+from .._entries.notices import log
+from .._process import identity, once
 from .._saved import on_disk
 from .._units import format_list, format_moment, format_size, printable
 from .._values import generators
 from .._values.holders.search import Root
+from .._workspace.plugins import Frontend
 from .._workspace.reports import plain_text
 from .._workspace.reports.runs import describe_runs, shown_titles
 from .._workspace.reports.snapshot import describe_checkpoint
 from .._workspace.runtime import Runtime
 from . import history, jupyter_kernel
-from .callers import notebook_frames
 from .cell_text import all_names, names_in_reach, used_names
 from .out_of_memory import explain_and_release
 from .rebinding import RebindingNotices
@@ -27,19 +26,19 @@ from .sweeper import Sweeper
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.02, 5.0
 _WAYS_ON = "Run All or %gpu restore brings it back; %gpu free --all discards it."
-_OWN_THREAD_PACKAGES = re.compile(r"(ipykernel|IPython|zmq|debugpy|_?pydevd?\w*|prompt_toolkit)(\.|$)")
 
 
 class Notebook(Frontend):
     def __init__(self, shell: Any, runtime: Runtime) -> None:
-        self.namespace = shell.user_ns
         self._shell = shell
         self._runtime = runtime
         self._store = runtime.store
-        self._hidden = history.HistoryReleaser(shell, runtime.surroundings)
+        self.session = runtime.session
+        self._machinery = [*history.lasting_machinery(shell), self]
+        self._hidden = history.HistoryReleaser(shell, runtime.plugins)
         notices = RebindingNotices(self._tell_of_rebinding)
         self._sweeper = Sweeper(
-            runtime.settings, runtime.store, runtime.why, runtime.surroundings, shell.user_ns, self._hidden, notices
+            runtime.settings, runtime.store, runtime.why, runtime.plugins, shell.user_ns, self._hidden, notices
         )
         self._shown = history.ShownVariables(shell)
         self._unsaid: deque[str] = deque()
@@ -49,14 +48,16 @@ class Notebook(Frontend):
         self._cell_thread = threading.get_ident() if self._depth else None
         self._named: set[str] = set()
         self._retry: asyncio.TimerHandle | None = None
-        self.cell = len(shell.history_manager.input_hist_raw) - 1
 
     @property
     def is_busy(self) -> bool:
         return self._depth > 0
 
     def open(self) -> None:
-        self._runtime.surroundings.frontend = self
+        self._runtime.plugins.frontend, self._runtime.notices.sink = self, self.say
+        self.session.namespace = self._shell.user_ns
+        self.session.cell = len(self._shell.history_manager.input_hist_raw) - 1
+        self.session.machinery += self._machinery
         self._shell.events.register("pre_run_cell", self._before_cell)
         self._shell.events.register("post_run_cell", self._after_cell)
         self._runtime.settings.observe(self._history_setting_changed, "release_history")
@@ -73,7 +74,10 @@ class Notebook(Frontend):
         self._runtime.training.close()
         self._sweeper.close()
         self._cancel_retry()
-        self._runtime.surroundings.frontend = Frontend()
+        self._runtime.plugins.frontend, self._runtime.notices.sink = Frontend(), log
+        self.session.namespace = self.session.cell = None
+        own = set(map(identity, self._machinery))
+        self.session.machinery = [part for part in self.session.machinery if identity(part) not in own]
 
     def _history_setting_changed(self, change: Any) -> None:
         self._sweeper.reconsider()
@@ -120,7 +124,7 @@ class Notebook(Frontend):
     def _before_cell(self, info: Any) -> None:
         self._cell_thread = threading.get_ident()
         if not self._depth:  # The execution count is raised at different moments in IPython 8 and 9.
-            self.cell = len(self._shell.history_manager.input_hist_raw)
+            self.session.cell = len(self._shell.history_manager.input_hist_raw)
         self._depth += 1
         self._cancel_retry()
         self.guarded(self._prepare, info.raw_cell or "")
@@ -177,7 +181,7 @@ class Notebook(Frontend):
             self.say(self._unsaid.popleft())
         if error := self._runtime.backend.fatal_error():
             self._tell_of_fault(error)
-        native = self._runtime.surroundings.native
+        native = self._runtime.plugins.native
         native.show_output()
         native.tend()
         self._shown.note(result)
@@ -198,8 +202,8 @@ class Notebook(Frontend):
 
         The user's code could reach any object, so it is treated as a cell that does.
         """
-        cell, earlier, said = self.cell, self._unsaid, list[str]()
-        self.cell, self._unsaid, self._depth = None, deque(), self._depth + 1
+        cell, earlier, said = self.session.cell, self._unsaid, list[str]()
+        self.session.cell, self._unsaid, self._depth = None, deque(), self._depth + 1
         try:
             if runs_users_code:
                 self._runtime.protection.before_cell("", None, None, self._shell.user_ns)
@@ -210,7 +214,7 @@ class Notebook(Frontend):
                     self.guarded(self._record)
             finally:
                 said += self._unsaid
-                self.cell, self._unsaid, self._depth = cell, earlier, self._depth - 1
+                self.session.cell, self._unsaid, self._depth = cell, earlier, self._depth - 1
                 self._cancel_retry()
                 self._retry_recording(_FIRST_RETRY_SECONDS)
 
@@ -230,9 +234,7 @@ class Notebook(Frontend):
         try:
             hook(*arguments)
         except Exception as error:  # A hook must not fail the user's cell.
-            self._runtime.surroundings.say_once(
-                f"a cell hook failed ({type(error).__name__}: {error}). Please report this."
-            )
+            self._runtime.notices.say_once(f"a cell hook failed ({type(error).__name__}: {error}). Please report this.")
 
     def say(self, text: str) -> None:
         # Output from another thread would land under whichever cell happens to be current.
@@ -245,7 +247,7 @@ class Notebook(Frontend):
         return history.visible_variables(self._shell, without)
 
     def machinery(self) -> list[object]:
-        return [*history.machinery(self._shell), self]
+        return history.passing_machinery(self._shell)
 
     def hidden_roots(self) -> list[Root]:
         return [Root(each.label, each.value, release=each.line) for each in history.hidden_references(self._shell)]
@@ -262,10 +264,3 @@ class Notebook(Frontend):
 
     def release_hidden(self, wanted: Callable[[Any], bool]) -> int:
         return self._hidden.release(wanted, shared_too=True)
-
-    def owns_thread(self, thread: threading.Thread) -> bool:
-        if any(notebook_frames(self._shell.user_ns, thread)):  # A subshell, or the one that runs cells.
-            return False
-        target = getattr(thread, "_target", None)
-        modules = (type(thread).__module__, getattr(target, "__module__", None) or "")
-        return any(map(_OWN_THREAD_PACKAGES.match, modules)) or bool(getattr(thread, "is_pydev_daemon_thread", False))

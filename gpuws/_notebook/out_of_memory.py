@@ -56,7 +56,7 @@ def explain_and_release(error: BaseException | None, runtime: Runtime) -> None:
             runtime.old_outputs.release_traceback(list(backend.active_devices()))
             runtime.ladder.collect_garbage()
     if any(_is_anyones(each, backend.name) for each in errors) and (parked := runtime.checkpoints.room.leave_card()):
-        runtime.surroundings.say(
+        runtime.notices.say(
             f"parked the checkpoints ({format_size(sum(block.size for block in parked))}), and later ones will be too, "
             "so that the cell has their room when you run it again."
         )

@@ -24,7 +24,7 @@ def leave(runtime: Runtime, kernel: Any) -> None:
     elif threading.current_thread() is threading.main_thread():  # The cell that called exit() goes on to its end.
         kernel.io_loop.add_callback(_leave_after_recording, runtime)
     else:
-        runtime.surroundings.native.stop()  # The cell, or the recording, may be waiting for such a kernel.
+        runtime.plugins.native.stop()  # The cell, or the recording, may be waiting for such a kernel.
         try:
             _await_recording(runtime, kernel)
         finally:

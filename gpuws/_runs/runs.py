@@ -2,12 +2,14 @@
 
 import ast
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from .._entries.entry import Namespace
+from .._entries.notices import Notices
 from .._entries.recorder import Recorder
+from .._entries.session import Session
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._errors import Error
 from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
@@ -28,13 +30,15 @@ class Runs:
         settings: WorkspaceSettings,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        session: Session,
+        notices: Notices,
+        visible: Callable[[], Namespace],
         recorder: Recorder,
         checkpoints: Checkpoints,
     ) -> None:
         self._checkpoints = checkpoints
-        self._variables = variables = Variables(surroundings, store, backend, recorder, checkpoints)
-        self._changes = Changes(store, checkpoints, variables, surroundings.say)
+        self._variables = variables = Variables(session, visible, store, backend, recorder, checkpoints)
+        self._changes = Changes(store, checkpoints, variables, notices.say)
         self._starts = Starts(checkpoints, variables)
         self.runner = Runner(settings, store, backend, checkpoints, variables, self._changes, self._starts)
 

@@ -3,15 +3,15 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._declarations.cell_inputs import CellInputs
 from .._entries.entry import Entry, Namespace
 from .._entries.reach import reach_from
 from .._entries.recorder import Recorder
+from .._entries.session import Session
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
 from .._units import is_name
@@ -39,14 +39,16 @@ class Variables:
 
     def __init__(
         self,
-        surroundings: Surroundings,
+        session: Session,
+        visible: Callable[[], Namespace],
         store: Store,
         backend: LazyBackend,
         recorder: Recorder,
         checkpoints: Checkpoints,
     ) -> None:
         self.originals = Originals()
-        self._surroundings = surroundings
+        self._session = session
+        self.visible = visible  # Gives the variables without IPython's own.
         self._store = store
         self._backend = backend
         self._recorder = recorder
@@ -54,11 +56,7 @@ class Variables:
 
     @property
     def namespace(self) -> Namespace:
-        return self._surroundings.frontend.namespace or {}
-
-    def visible(self) -> Mapping[str, Any]:
-        """Without IPython's own."""
-        return self._surroundings.frontend.variables()
+        return self._session.namespace or {}
 
     def inputs(self, source: str) -> CellInputs:
         return CellInputs(source, self.namespace, self._backend())

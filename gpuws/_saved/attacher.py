@@ -12,10 +12,11 @@ import numpy as np
 
 from .._entries import foreign_entries, out_of_date
 from .._entries.entry import Entry, Member, Namespace, Origin, Outcome, OutOfDate, refuse_on_cluster, spans_of
+from .._entries.notices import Notices
 from .._entries.recording import Lineage
+from .._entries.session import Session
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._errors import Error
 from .._memory.backend import Array, Block, Owner
 from .._memory.heap import Span
@@ -35,12 +36,13 @@ class _Followed(NamedTuple):
 
 class Attacher:
     def __init__(
-        self, settings: WorkspaceSettings, store: Store, backend: LazyBackend, surroundings: Surroundings
+        self, settings: WorkspaceSettings, store: Store, backend: LazyBackend, session: Session, notices: Notices
     ) -> None:
         self._settings = settings
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
+        self._notices = notices
         self._followed: list[_Followed] = []
         self._following = threading.RLock()
         renew_at_fork(self, "_following")
@@ -90,7 +92,7 @@ class Attacher:
         members = self._mapped(borrowing)
         value, members = self._object_on(borrowing, members) if source.is_object else (None, members)
         recording, lineage = source.recording._replace(skeleton=b""), Lineage(time.time() if source.is_object else 0.0)
-        origin = Origin(None, "__main__", self._surroundings.frontend.cell)
+        origin = Origin(None, "__main__", self._session.cell)
         entry = Entry(name, members, origin, recording, lineage, attached=borrowing.facts, torn=borrowing.is_torn)
         with store.transaction():
             self._require_replaceable(name)
@@ -197,7 +199,7 @@ class Attacher:
         finally:
             self._following.release()
         for notice in notices:
-            self._surroundings.say(notice)
+            self._notices.say(notice)
 
     def _note(self, entry: Entry, borrowing: Borrowing) -> list[str]:
         mark = _mark_of(borrowing)

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._entries.entry import Checkpoint, Entry, Member, Namespace
+from .._entries.notices import Notices
 from .._entries.recording import Lineage, Recording
+from .._entries.session import Session
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._errors import Error, UnknownName, suggestion
 from .._memory.selection import LazyBackend
 from .._process import gc_disabled, renew_at_fork
@@ -86,7 +87,8 @@ class Checkpoints:
         self,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        session: Session,
+        notices: Notices,
         room: Room,
         capturer: Capturer,
         put_back: PutBack,
@@ -94,7 +96,8 @@ class Checkpoints:
         self.room = room
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
+        self._notices = notices
         self._capturer = capturer
         self._put_back = put_back
         self._turn = threading.RLock()
@@ -102,7 +105,7 @@ class Checkpoints:
 
     def tend(self) -> None:
         """Call it where the user's finalizers may run."""
-        self._capturer.forget_replaced(self._surroundings.frontend.namespace or {})
+        self._capturer.forget_replaced(self._session.namespace or {})
         self.room.forget_errors_if_empty()
 
     # Finding them.
@@ -139,7 +142,7 @@ class Checkpoints:
 
     def saver(self, where: Where = "RAM") -> Saver:
         """For a series of automatic checkpoints."""
-        cell = lambda: self._surroundings.frontend.cell  # noqa: E731
+        cell = lambda: self._session.cell  # noqa: E731
         return Saver(self._store, self._backend, self._capturer, self.room, self._turn, cell, where)
 
     def with_sharers(self, entries: Iterable[Entry]) -> list[Entry]:
@@ -251,7 +254,7 @@ class Checkpoints:
                 chosen, variables=checkpoint.variables, namespace=namespace, keep_waiting=keep_waiting
             )
             if random_state and (astray := global_state.restore(checkpoint.random_state)):
-                self._surroundings.say(
+                self._notices.say(
                     f"the generator of {format_list(astray)} was not put back, as it had drawn too often, or before "
                     "gpuws was in use. Seed it just before a checkpoint to have later draws repeat."
                 )

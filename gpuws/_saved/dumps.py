@@ -7,8 +7,9 @@ from typing import NamedTuple
 from .._data.transfers import Transfers
 from .._entries.contents import Contents
 from .._entries.entry import Entry
+from .._entries.notices import Notices
+from .._entries.session import Session
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._errors import Error
 from .._memory.selection import LazyBackend
 from .._units import format_list
@@ -46,7 +47,8 @@ class Dumps:
         self,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        session: Session,
+        notices: Notices,
         transfers: Transfers,
         loader: Loader,
         contents: Contents,
@@ -56,14 +58,14 @@ class Dumps:
     ) -> None:
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
         self._transfers = transfers
         self._loader = loader
         self._contents = contents
         self._capturer = capturer
         self._put_back = put_back
         self._checkpoints = checkpoints
-        self._on_disk = surroundings.disk = WorkOnDisk(store, backend, surroundings, loader)
+        self._on_disk = store.disk = WorkOnDisk(store, backend, notices, loader)
 
     def dump(self, directory: str, names: Sequence[object]) -> Dumped:
         """Without names it takes the automatic checkpoints too, since the work of a run is in those."""
@@ -84,7 +86,7 @@ class Dumps:
         return entry.altered_dict() is not None or may_hold_work(entry, self._backend())
 
     def _would_destroy_work(self, name: str, directory: str) -> bool:
-        entry, namespace = self._store.entry(name), self._surroundings.frontend.namespace or {}
+        entry, namespace = self._store.entry(name), self._session.namespace or {}
         if name in namespace and not (entry and entry.is_value(namespace[name])):
             return True
         if entry is not None and (waits_in := self._on_disk.directory_of(entry)) is not None:

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._entries.entry import Checkpoint, Entry, LastUse, Origin, checkpoint_entry
+from .._entries.notices import Notices
 from .._entries.recording import Recording
 from .._entries.settings import WorkspaceSettings
-from .._entries.store import Store
-from .._entries.surroundings import Disk, Surroundings
+from .._entries.store import Disk, Store
 from .._errors import Error, out_of_memory
 from .._memory.selection import LazyBackend
 from .._process import renew_at_fork
@@ -107,11 +107,11 @@ def free_line(entry: Entry) -> str:
 
 
 class WorkOnDisk(Disk):
-    def __init__(self, store: Store, backend: LazyBackend, surroundings: Surroundings, loader: Loader) -> None:
+    def __init__(self, store: Store, backend: LazyBackend, notices: Notices, loader: Loader) -> None:
         self._settings = store.settings
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._notices = notices
         self._loader = loader
         self._stored: dict[Entry, Stored] = {}  # Until their notes no longer list them.
         self._by_note: dict[Note, list[Stored]] = {}
@@ -177,9 +177,9 @@ class WorkOnDisk(Disk):
         record_names(renamed)
         self._strike_off(superseded)
         for stored in renamed:
-            self._surroundings.say(f"an earlier {stored.title} was on disk. It is now called {stored.entry.title}.")
+            self._notices.say(f"an earlier {stored.title} was on disk. It is now called {stored.entry.title}.")
         for note in (note for note in notes if note.fields.lost):  # An earlier release's keeper let it go.
-            self._surroundings.say(f"{format_list(note.fields.lost)} was lost, as {note.fields.reason}.")
+            self._notices.say(f"{format_list(note.fields.lost)} was lost, as {note.fields.reason}.")
             with contextlib.suppress(OSError):
                 note.fields.lost = []
                 note.strike_off(())
@@ -239,7 +239,7 @@ class WorkOnDisk(Disk):
             try:
                 note.strike_off({stored.title for stored in group})
             except OSError as error:
-                self._surroundings.say_once(
+                self._notices.say_once(
                     f"an old copy of {format_list([stored.title for stored in group])} could not be deleted from "
                     f"{note.directory} ({error.strerror}), and will be waiting again after a restart."
                 )

@@ -13,8 +13,8 @@ from .._entries.contents import Contents
 from .._entries.entry import Entry, Namespace, OutOfDate, spans_of
 from .._entries.intake import Intake
 from .._entries.recorder import Recorder, footprint_of, recording_of
+from .._entries.session import Session
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._errors import Error
 from .._memory.backend import Array, Block
 from .._memory.heap import Span
@@ -87,7 +87,7 @@ class PutBack:
         self,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        session: Session,
         capturer: Capturer,
         intake: Intake,
         contents: Contents,
@@ -95,7 +95,7 @@ class PutBack:
     ) -> None:
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._session = session
         self._capturer = capturer
         self._intake = intake
         self._contents = contents
@@ -117,7 +117,7 @@ class PutBack:
         With `may_take_memory`, what has no place to go stays on that memory, as a dump's does. Otherwise it is copied.
         The `pristine` entries are as their declarations made them, and need checksums for this backend.
         """
-        store, namespace = self._store, self._surroundings.frontend.namespace if namespace is None else namespace
+        store, namespace = self._store, self._session.namespace if namespace is None else namespace
         self._capturer.wait_for_device()
         jobs, targets = self._plan(saved, variables, namespace, keep_waiting)
         if unsettled := [job.entry for job in jobs if job.entry and self._has_buffers_to_move(job)]:

@@ -170,9 +170,9 @@ def _save(
     saver = saving.Saver(path, arrays, copier.fetch, carried.extras)
     saver.save(compress, shard_bytes)
     if losses := [*carried.losses, *saver.losses()]:
-        the_runtime().surroundings.say(f"{shown} was saved without {' and '.join(losses)}.")
+        the_runtime().notices.say(f"{shown} was saved without {' and '.join(losses)}.")
     if numbered := [str(key) for key in sources if isinstance(key, int)]:
-        the_runtime().surroundings.say(f"{shown} holds keys as text, so {format_list(numbered, 3)} will load as str.")
+        the_runtime().notices.say(f"{shown} holds keys as text, so {format_list(numbered, 3)} will load as str.")
     return sum(array.nbytes for array in arrays.values())
 
 

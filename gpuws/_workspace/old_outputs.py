@@ -3,14 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from .._entries.frontend import TRACEBACK
-from .._entries.surroundings import Surroundings
 from .._memory import foreign
 from .._memory.backend import Array
 from .._memory.foreign import Allocation
 from .._process import identity
 from .._units import MiB, format_list, plural, with_article
 from .._values.holders.search import Chain, Search, module_roots, near_modules, variable_roots
+from .plugins import TRACEBACK, Plugins
 from .reports.accounting import Accountant
 
 Chains = list[Chain[Allocation]]
@@ -25,8 +24,8 @@ def _is_in_model(chain: Chain[Any]) -> bool:
 class OldOutputs:
     """Each method says what it has released, if anything."""
 
-    def __init__(self, surroundings: Surroundings, accountant: Accountant) -> None:
-        self._surroundings = surroundings
+    def __init__(self, plugins: Plugins, accountant: Accountant) -> None:
+        self._plugins = plugins
         self._accountant = accountant
 
     def release_large(self, device: int) -> str | None:
@@ -51,16 +50,16 @@ class OldOutputs:
     def _release(
         self, allocation_of: Callable[[Array], Allocation | None], choose: Callable[[Chains], Chains]
     ) -> str | None:
-        surroundings = self._surroundings
-        chains = choose(Search(surroundings).chains(surroundings.hidden_roots(), allocation_of))
+        plugins = self._plugins
+        chains = choose(Search(plugins).chains(plugins.hidden_roots(), allocation_of))
         if not chains:
             return None
-        variables = surroundings.variables()
-        visible = variable_roots(variables) + module_roots(variables, near_modules(surroundings))
-        in_use = set(map(foreign.allocation_of, Search(surroundings).arrays(visible)))
+        variables = plugins.variables()
+        visible = variable_roots(variables) + module_roots(variables, near_modules(plugins))
+        in_use = set(map(foreign.allocation_of, Search(plugins).arrays(visible)))
         chains = choose([chain for chain in chains if chain.found not in in_use])
         wanted = {chain.found for chain in chains}
-        if not wanted or not surroundings.frontend.release_hidden(lambda array: allocation_of(array) in wanted):
+        if not wanted or not plugins.frontend.release_hidden(lambda array: allocation_of(array) in wanted):
             return None
         return f"let go of {_in_words(chains)} that only old outputs or tracebacks held"
 

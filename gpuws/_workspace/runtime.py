@@ -19,11 +19,12 @@ from .._entries.contents import Contents
 from .._entries.housekeeping import Housekeeper
 from .._entries.intake import Intake
 from .._entries.ladder import Ladder
+from .._entries.notices import Notices
 from .._entries.parking import Parking
 from .._entries.recorder import Recorder
+from .._entries.session import Session
 from .._entries.settings import WorkspaceSettings
 from .._entries.store import Store
-from .._entries.surroundings import Surroundings
 from .._memory.cupy_allocator import AllocatorHook
 from .._memory.foreign import AdoptedMemory
 from .._memory.idle import IdleWork
@@ -41,6 +42,7 @@ from .._saved.recovery import Recovery
 from .._saved.room import Room
 from .._values import generators
 from .old_outputs import OldOutputs
+from .plugins import Plugins
 from .reports.accounting import Accountant
 from .reports.overview import Overview
 from .reports.runs import shown_titles
@@ -60,26 +62,29 @@ class Runtime:
     def __init__(self, settings: WorkspaceSettings) -> None:
         self.settings = settings
         self.has_joined_kernel = False
-        self.surroundings = surroundings = Surroundings()
+        self.session = session = Session()
+        self.notices = notices = Notices()
+        self.plugins = plugins = Plugins(session)
         self.backend = backend = LazyBackend(lambda: open_backend(settings.backend, settings.shareable), self._started)
-        self.housekeeper = Housekeeper(backend, surroundings.say_once)
-        self.store = store = Store(settings, backend, surroundings, self.housekeeper)
+        self.housekeeper = Housekeeper(backend, notices.say_once)
+        self.store = store = Store(settings, backend, session, notices, self.housekeeper)
         self.idle = IdleWork(backend)
         self.transfers = Transfers(backend, PinnedMemory(backend, lambda: settings.pinned_limit, self.idle))
         self.adopted: AdoptedMemory = {}
         self.allocator = AllocatorHook(lambda attempt, nbytes: self.ladder.make_room_for_cupy(attempt, nbytes))
-        self.accountant = Accountant(store, backend, surroundings, self.adopted, self.allocator)
-        self.why = why = Why(settings, store, surroundings)
-        self.overview = Overview(settings, store, backend, surroundings, self.accountant, self.transfers.pinned, why)
-        self.parking = Parking(settings, store, backend, surroundings, self.transfers, self.housekeeper)
-        self.old_outputs = OldOutputs(surroundings, self.accountant)
+        self.accountant = Accountant(store, backend, plugins, self.adopted, self.allocator)
+        self.why = why = Why(settings, store, plugins)
+        self.overview = Overview(settings, store, backend, plugins, self.accountant, self.transfers.pinned, why)
+        self.parking = Parking(settings, store, backend, session, self.transfers, self.housekeeper)
+        self.old_outputs = OldOutputs(plugins, self.accountant)
         self.ladder: Ladder = Ladder(
             settings,
             store,
             backend,
-            surroundings,
+            notices,
             self.allocator,
             self.parking,
+            lambda: plugins.frontend.sweep(),
             self._give_back,
             self.old_outputs.release_large,
             self.overview.no_room,
@@ -87,15 +92,15 @@ class Runtime:
         self.placer = Placer(store.blocks, backend, self.transfers, self.ladder)
         self.intake = Intake(store, backend, self.ladder)
         self.contents = contents = Contents(store, backend)
-        self.recorder = recorder = Recorder(store, backend, surroundings, self.transfers, self.intake)
-        results, turns = Results(store, backend, surroundings, self.intake, recorder), Turns()
+        self.recorder = recorder = Recorder(store, backend, session, notices, self.transfers, self.intake)
+        results, turns = Results(store, backend, session, self.intake, recorder), Turns()
         capturer = Capturer(store, backend, self.transfers, self.intake)
-        put_back = PutBack(store, backend, surroundings, capturer, self.intake, contents, recorder)
+        put_back = PutBack(store, backend, session, capturer, self.intake, contents, recorder)
         self.checkpoints = Checkpoints(
-            store, backend, surroundings, Room(store, backend, self.parking), capturer, put_back
+            store, backend, session, notices, Room(store, backend, self.parking), capturer, put_back
         )
         self.recovery = recovery = Recovery(
-            store, backend, recorder, self.checkpoints, lambda: surroundings.frontend.namespace is not None
+            store, backend, recorder, self.checkpoints, lambda: session.namespace is not None
         )
         self.declarer = Declarer(
             store,
@@ -110,9 +115,9 @@ class Runtime:
             recovery,
             turns,
             self.watch_cupy,
-            surroundings.require_cluster,
+            plugins.require_cluster,
         )
-        rebinding = Rebinding(store, backend, recorder, self.checkpoints, surroundings.say_once)
+        rebinding = Rebinding(store, backend, recorder, self.checkpoints, notices.say_once)
         self.training = Training(
             settings,
             store,
@@ -122,28 +127,28 @@ class Runtime:
             recovery,
             rebinding,
             self.declarer.work,
-            surroundings.say_once,
+            notices.say_once,
         )
         self.protection = Protection(recorder, recovery, rebinding, self.training)
-        self.keeping = Keeping(store, backend, surroundings, self.placer, results, self.intake, turns)
+        self.keeping = Keeping(store, backend, plugins.variables, self.placer, results, self.intake, turns)
         self._attacher: Attacher | None = None
         self.refresher = Refresher(
             store, backend, self.declarer, contents, lambda *what: self.attacher().attach_again(*what)
         )
         loader = Loader(backend, self.transfers, self.intake, self.checkpoints.room)
         self.dumps = Dumps(
-            store, backend, surroundings, self.transfers, loader, contents, capturer, put_back, self.checkpoints
+            store, backend, session, notices, self.transfers, loader, contents, capturer, put_back, self.checkpoints
         )
         self.housekeeper.routine += [
-            lambda: surroundings.native.tend(),
+            lambda: plugins.native.tend(),
             self._run_idle_work_between_cells,
-            lambda: surroundings.frontend.tick(),
+            lambda: plugins.frontend.tick(),
             store.keeper.tick,
             store.tidy,
             lambda: self.follow_owners(may_wait=False),
             self._tend_cluster,
         ]
-        surroundings.own_parts += [self, store, self.housekeeper]
+        session.machinery += [self, store, self.housekeeper]
         atexit.register(self._exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(
@@ -158,13 +163,22 @@ class Runtime:
         atexit.register(self._exit)
         generators.follow_cupy()
         if reason := self.backend.fallback_reason:
-            self.surroundings.say_once(f"using host memory and NumPy, as {reason}.")
+            self.notices.say_once(f"using host memory and NumPy, as {reason}.")
 
     @functools.cached_property
     def runs(self) -> "Runs":
         from .._runs.runs import Runs  # Most processes have none, and loading should stay quick.
 
-        return Runs(self.settings, self.store, self.backend, self.surroundings, self.recorder, self.checkpoints)
+        return Runs(
+            self.settings,
+            self.store,
+            self.backend,
+            self.session,
+            self.notices,
+            self.plugins.variables,
+            self.recorder,
+            self.checkpoints,
+        )
 
     def hand_back(self, names: Sequence[str]) -> dict[str, str]:
         """Take the changes of runs out of entries that are about to be declared. Returns notes for their status."""
@@ -177,7 +191,7 @@ class Runtime:
         if self._attacher is None:
             from .._saved.attacher import Attacher  # Most processes attach nothing, and loading should stay quick.
 
-            parts = (self.settings, self.store, self.backend, self.surroundings)
+            parts = (self.settings, self.store, self.backend, self.session, self.notices)
             self._attacher = once("attacher", lambda: Attacher(*parts))
         return self._attacher
 
@@ -199,15 +213,15 @@ class Runtime:
         """Notice all that the user has dropped, and give it back."""
         self.store.refresh()
         self.store.keeper.hear_of_loans()
-        self.surroundings.frontend.sweep()
+        self.plugins.frontend.sweep()
         self.settle()
-        if self.surroundings.cluster is not None:
-            self.surroundings.cluster.catch_up()
+        if self.plugins.cluster is not None:
+            self.plugins.cluster.catch_up()
 
     def settle(self) -> None:
         """Give back what can be given back now. Does not wait for device work."""
         self._follow_captures()
-        self.surroundings.native.tend()
+        self.plugins.native.tend()
         self.idle.run()
         self.placer.close_abandoned()
         self.checkpoints.tend()
@@ -216,13 +230,13 @@ class Runtime:
         self._tend_cluster(is_users_thread=True)
 
     def _tend_cluster(self, is_users_thread: bool = False) -> None:
-        surroundings = self.surroundings
+        plugins = self.plugins
         # After a restart, arrays may be waiting on a cluster that the user has only just connected to.
-        may_start = is_users_thread and surroundings.cluster is None and "distributed" in sys.modules
+        may_start = is_users_thread and plugins.cluster is None and "distributed" in sys.modules
         if may_start and any(entry.spread for entry in self.store.object_entries()):
-            surroundings.require_cluster()
-        if surroundings.cluster is not None:
-            surroundings.cluster.tend(is_users_thread)
+            plugins.require_cluster()
+        if plugins.cluster is not None:
+            plugins.cluster.tend(is_users_thread)
 
     def _give_back(self) -> None:
         self.placer.retire_spares()
@@ -232,7 +246,7 @@ class Runtime:
     def trim(self) -> int:
         def release_models() -> None:
             if self.settings.release_history and (released := self.old_outputs.release_models()):
-                self.surroundings.say(f"{released}.")
+                self.notices.say(f"{released}.")
 
         self.transfers.pinned.make_room()
         return self.ladder.trim(release_models)
@@ -241,11 +255,11 @@ class Runtime:
         restored = self.dumps.restore(directory, names, trust)
         self.catch_up()
         if restored.passed_over:
-            self.surroundings.say(passed_over_notice(shown_titles(restored.passed_over)))
+            self.notices.say(passed_over_notice(shown_titles(restored.passed_over)))
         return restored
 
     def _run_idle_work_between_cells(self) -> None:
-        if not self.surroundings.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.
+        if not self.plugins.frontend.is_busy:  # Otherwise the user's code may be capturing a graph.
             self.idle.run()
 
     def record_before_exit(self) -> None:
@@ -255,16 +269,16 @@ class Runtime:
     def leave(self, is_last_chance: bool = False) -> None:
         """The process is ending on purpose."""
         try:
-            if self.surroundings.cluster is not None:
-                self.surroundings.cluster.leave()
-            if is_last_chance or not self.surroundings.frontend.is_busy:
+            if self.plugins.cluster is not None:
+                self.plugins.cluster.leave()
+            if is_last_chance or not self.plugins.frontend.is_busy:
                 self.record_before_exit()
         finally:
             self.store.keeper.say_goodbye()
-        self.surroundings.native.stop()
+        self.plugins.native.stop()
         self.transfers.close()
-        if is_last_chance or not self.surroundings.frontend.is_busy:
-            self.surroundings.native.leave()
+        if is_last_chance or not self.plugins.frontend.is_busy:
+            self.plugins.native.leave()
 
     def _exit(self) -> None:
         self.leave(is_last_chance=True)

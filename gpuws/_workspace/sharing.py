@@ -21,5 +21,5 @@ def attach(name: str, workspace: str | os.PathLike[str], checkpoint: str | None 
     runtime = the_runtime()
     entry, value, _, warnings = runtime.attacher().attach(wanted)
     for warning in (*warnings, *([f"out of date: {entry.out_of_date.reason}"] if entry.out_of_date else [])):
-        runtime.surroundings.say(f"{entry.name}: {warning}.")
+        runtime.notices.say(f"{entry.name}: {warning}.")
     return value

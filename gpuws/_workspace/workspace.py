@@ -113,7 +113,7 @@ class GPUWorkspace(WorkspaceSettings):
         (outcome,) = self._runtime.declarer.declare(declaration)
         self._runtime.training.follow()
         for warning in outcome.warnings:
-            self._runtime.surroundings.say(f"{name}: {warning}.")
+            self._runtime.notices.say(f"{name}: {warning}.")
         return outcome.value
 
     @public
@@ -133,7 +133,7 @@ class GPUWorkspace(WorkspaceSettings):
             self._runtime.recorder.note_taken([entry], None)
         self._runtime.training.follow()
         for note in notes:
-            self._runtime.surroundings.say(f"{name}: {note}.")
+            self._runtime.notices.say(f"{name}: {note}.")
         return value
 
     def __contains__(self, name: object) -> bool:
@@ -194,7 +194,7 @@ class GPUWorkspace(WorkspaceSettings):
         """
         if source is not None:
             return self._restore_dump(path_text(source), names, bool(trust))
-        store, namespace = self._store, self._runtime.surroundings.frontend.namespace
+        store, namespace = self._store, self._runtime.session.namespace
         store.refresh()
         entries = self._to_restore(names, bool(torn))
         store.load(entries)
@@ -207,7 +207,7 @@ class GPUWorkspace(WorkspaceSettings):
             except Error as error:
                 if names:
                     raise
-                self._runtime.surroundings.say(str(error))  # A class that is not defined yet need not hold up the rest.
+                self._runtime.notices.say(str(error))  # A class that is not defined yet need not hold up the rest.
                 entries.remove(entry)
         restored = {}
         with store.transaction():
@@ -225,7 +225,7 @@ class GPUWorkspace(WorkspaceSettings):
 
     def _to_restore(self, names: tuple[str, ...], as_crashed: bool) -> list[Entry]:
         store, recovery = self._store, self._runtime.recovery
-        namespace = self._runtime.surroundings.frontend.namespace
+        namespace = self._runtime.session.namespace
         if as_crashed:
             recovery.take_as_crashed(names)
         wanted = [e.name for e in store.require(names)]
@@ -237,7 +237,7 @@ class GPUWorkspace(WorkspaceSettings):
     def _restore_dump(self, directory: str, names: tuple[str, ...], trust: bool) -> dict[str, Any]:
         restored = self._runtime.restore_dump(directory, names, trust)
         for entry in (entry for entry, _ in restored.entries if entry.torn):
-            self._runtime.surroundings.say(f"{entry.name}: {torn_notice(self._store, entry)}.")
+            self._runtime.notices.say(f"{entry.name}: {torn_notice(self._store, entry)}.")
         return {entry.name: value for entry, value in restored.entries}
 
     @public
@@ -249,7 +249,7 @@ class GPUWorkspace(WorkspaceSettings):
         """
         entry, refusal = self._runtime.checkpoints.take(names, checked_label(label))
         if refusal is not None:
-            self._runtime.surroundings.say_once(f"no checkpoint was taken: {refusal}.", about=entry.id)
+            self._runtime.notices.say_once(f"no checkpoint was taken: {refusal}.", about=entry.id)
         return describe_checkpoint(entry)
 
     @public
@@ -280,7 +280,7 @@ class GPUWorkspace(WorkspaceSettings):
         Returns what happened to each, by name. A kept entry that was modified is passed over unless `fresh`.
         """
         self._runtime.follow_owners()
-        steps = self._runtime.refresher.refresh(names, bool(fresh), self._runtime.surroundings.frontend.namespace)
+        steps = self._runtime.refresher.refresh(names, bool(fresh), self._runtime.session.namespace)
         return {step.entry.name: step.status for step in steps}
 
     @public
@@ -324,7 +324,7 @@ class GPUWorkspace(WorkspaceSettings):
     def snapshot(self) -> Snapshot:
         """The workspace now, as immutable data that keeps no entry alive."""
         self._runtime.catch_up()
-        self._runtime.refresher.notice_edits(self._runtime.surroundings.frontend.namespace or {})
+        self._runtime.refresher.notice_edits(self._runtime.session.namespace or {})
         self._runtime.overview.find_holders()
         return self._runtime.overview.snapshot()
 

@@ -32,7 +32,7 @@ def has_started():
 
 
 def frontend_is_busy():
-    return _runtime().surroundings.frontend.is_busy
+    return _runtime().plugins.frontend.is_busy
 
 
 def transaction():
@@ -182,11 +182,11 @@ def finish_idle_work():
 
 
 def stop_kernels():
-    _runtime().surroundings.native.stop()
+    _runtime().plugins.native.stop()
 
 
 def forget_libraries():
-    _runtime().surroundings.native.libraries.clear()
+    _runtime().plugins.native.libraries.clear()
 
 
 def ring_turn(is_upload):

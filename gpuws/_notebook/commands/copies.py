@@ -26,7 +26,7 @@ def _report(arguments: Arguments, text: str) -> None:
 def checkpoint(context: Context, arguments: Arguments) -> None:
     entry, refusal = context.runtime.checkpoints.take(arguments.names, checked_label(arguments.label))
     if refusal is not None:
-        context.runtime.surroundings.say(printable(f"no checkpoint was taken: {refusal}."))
+        context.runtime.notices.say(printable(f"no checkpoint was taken: {refusal}."))
         return
     info = describe_checkpoint(entry)
     spoilt = f"; {format_list(info.non_finite, 3)} has NaN or infinite values" if info.non_finite else ""

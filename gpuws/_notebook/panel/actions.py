@@ -41,10 +41,10 @@ class Actions:
         """Act on the entry whose id is `row`, and never on a later one of the same name."""
         if action == "holders":
             self._runtime.catch_up()
-            return {"holders": self._holders(row), "cell": self._notebook.cell}
+            return {"holders": self._holders(row), "cell": self._runtime.session.cell}
         if action == "statistics":
             self._runtime.catch_up()
-            return {"statistics": self._statistics(row), "cell": self._notebook.cell}
+            return {"statistics": self._statistics(row), "cell": self._runtime.session.cell}
         if action == "refresh" and (modified := self._lost_by_refreshing(row)):
             return {"question": f"Refreshing discards the changes to {format_list(modified, 3)}. Refresh anyway?"}
         with self._notebook.interlude(runs_users_code=action in ("refresh", "discard", "rollback", "free run")) as said:
@@ -84,7 +84,7 @@ class Actions:
 
     def _free(self, entry: Entry) -> str:
         size = format_size(self._runtime.overview.describe(entry).nbytes)
-        self._store.free([entry.name], self._runtime.surroundings.frontend.namespace)
+        self._store.free([entry.name], self._runtime.session.namespace)
         self._runtime.catch_up()
         if names := readers.names_of(readers.loans_of(self._store, entry)):
             return f"{entry.name} is out of the workspace, but {format_list(names, 3)} still holds it."
@@ -126,7 +126,7 @@ class Actions:
         return f"Unparked {format_list(self._ws.unpark(entry.name)) or 'nothing'}."
 
     def _restore(self, entry: Entry) -> str:
-        variables = self._runtime.surroundings.variables()
+        variables = self._runtime.plugins.variables()
         if entry.name in variables and not entry.is_value(variables[entry.name]):
             raise Error(f"The name {entry.name} is in use. %gpu restore {as_word(entry.name)} overwrites it.")
         is_doubtful = entry.torn or (entry.is_waiting and entry.rescued and not entry.is_object)

@@ -71,7 +71,7 @@ class LivePanel:
 
     def _refresh(self) -> None:
         self._poller.note_published()
-        self._runtime.refresher.notice_edits(self._notebook.namespace or {})
+        self._runtime.refresher.notice_edits(self._runtime.session.namespace or {})
         self._runtime.overview.find_holders()
         snapshot = self._publisher.publish(sure=True)
         if self._tabled is not None and plain_text.rows(snapshot) != self._tabled:

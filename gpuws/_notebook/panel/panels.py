@@ -76,7 +76,7 @@ class Panels:
         live = self._watching()
         # With no panel open, usage is read only at the end of each cell, which halves the cost.
         usage = self._runtime.accountant.usage() if live else None
-        self._timeline.begin(self._notebook.cell, source, usage)
+        self._timeline.begin(self._runtime.session.cell, source, usage)
         if live:
             live.cell_began()
 

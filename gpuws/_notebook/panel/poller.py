@@ -60,6 +60,7 @@ class Poller:
     def __init__(self, runtime: Runtime, notebook: Notebook, timeline: Timeline, publish: Callable[[], object]) -> None:
         self._backend = runtime.backend
         self._store = runtime.store
+        self._session = runtime.session
         self._measure = runtime.accountant.usage
         self._notebook = notebook
         self._timeline = timeline
@@ -108,7 +109,7 @@ class Poller:
         return _IDLE_TICK_SECONDS if time.monotonic() < self._wanted_at + _ATTENTION_SECONDS else None
 
     def _read(self, other_bytes: int) -> _Reading:
-        return _Reading(self._store.version, len(self._notebook.namespace or ()), other_bytes)
+        return _Reading(self._store.version, len(self._session.namespace or ()), other_bytes)
 
     def _savings(self) -> float:
         return min(self._saved + (time.monotonic() - self._published_at) * _CHANGE_SHARE, _MOST_SAVED_SECONDS)

@@ -56,8 +56,8 @@ class Publisher:
             self._feed.flush(sure=False)
 
     def _put_status(self) -> None:
-        if self._notebook.cell is not None:  # Otherwise a click is being carried out, which is no cell.
-            self._feed.put("status", {"busy": self._notebook.is_busy, "cell": self._notebook.cell})
+        if self._notebook.session.cell is not None:  # Otherwise a click is being carried out, which is no cell.
+            self._feed.put("status", {"busy": self._notebook.is_busy, "cell": self._notebook.session.cell})
 
     def _put_arrays(self, arrays: tuple[ArrayInfo, ...]) -> None:
         if arrays is self._arrays:

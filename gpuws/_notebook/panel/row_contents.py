@@ -31,7 +31,7 @@ def entry_of(store: Store, row: str) -> Entry:
 
 def contents_of(runtime: Runtime, row: str) -> RowContents:
     if row.startswith(VARIABLE_PREFIX):
-        value, xp = runtime.surroundings.variables().get(row.removeprefix(VARIABLE_PREFIX)), runtime.backend().xp
+        value, xp = runtime.plugins.variables().get(row.removeprefix(VARIABLE_PREFIX)), runtime.backend().xp
         array = foreign.as_native(value, xp) if foreign.family_of(type(value)) else None
         if not isinstance(array, xp.ndarray):
             raise Error(GONE)

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any, NamedTuple
 
 from ..._entries.store import Store
-from ..._entries.surroundings import Surroundings
 from ..._keeper import client
 from ..._keeper.rendezvous import Unavailable
 from ..._memory import foreign, pools, system
@@ -12,6 +11,7 @@ from ..._memory.cupy_allocator import AllocatorHook
 from ..._memory.foreign import AdoptedMemory
 from ..._memory.selection import LazyBackend
 from ..._units import MiB, format_size
+from ..plugins import Plugins
 from . import readers
 from .ordinary import ADOPTED, OrdinaryArrays, by_variable, counted_once
 from .snapshot import DeviceInfo, Part, VariableInfo
@@ -53,13 +53,13 @@ class Accountant:
         self,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        plugins: Plugins,
         adopted: AdoptedMemory,
         allocator: AllocatorHook,
     ) -> None:
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._plugins = plugins
         self._adopted = adopted
         self._allocator = allocator
 
@@ -91,7 +91,7 @@ class Accountant:
     def top_level_variables(self) -> list[VariableInfo]:
         """The ordinary arrays that variables hold directly. Cheap enough for a live display."""
         ordinary = self.ordinary_arrays()
-        variables = self._surroundings.frontend.variables(without=self._store.bound_names())
+        variables = self._plugins.frontend.variables(without=self._store.bound_names())
         sightings = [(name, sighting) for name, value in variables.items() if (sighting := ordinary.match(value))]
         return [
             VariableInfo(
@@ -109,7 +109,7 @@ class Accountant:
 
     def all_variables(self, line_for_old_models: str | None) -> list[VariableInfo]:
         """The ordinary arrays that variables reach in any way, summed for each variable."""
-        listed, addresses = by_variable(self._surroundings, self.ordinary_arrays(), line_for_old_models)
+        listed, addresses = by_variable(self._plugins, self.ordinary_arrays(), line_for_old_models)
         return listed + self._nameless_adopted(addresses)
 
     def _attached_bytes(self, card: str, counts_waiting: bool) -> int:

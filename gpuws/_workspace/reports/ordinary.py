@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from ..._entries.frontend import TRACEBACK
 from ..._memory import foreign
 from ..._memory.backend import Array, Backend, Block
 from ..._memory.foreign import AdoptedMemory
@@ -13,6 +12,7 @@ from ..._units import MiB
 from ..._values.adapters import tensors
 from ..._values.holders.holder import Holder, find_holders
 from ..._values.holders.search import SearchScope
+from ..plugins import TRACEBACK
 from .snapshot import VariableInfo
 
 T = TypeVar("T")

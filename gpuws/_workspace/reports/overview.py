@@ -7,13 +7,12 @@ import os
 
 from ..._data.pinned import PinnedMemory
 from ..._entries.entry import Entry
-from ..._entries.frontend import TRACEBACK
 from ..._entries.settings import WorkspaceSettings
 from ..._entries.store import Store
-from ..._entries.surroundings import Surroundings
 from ..._memory import pools
 from ..._memory.selection import LazyBackend
 from ..._units import as_word, format_size
+from ..plugins import TRACEBACK, Plugins
 from . import cluster_rows, plain_text, readers
 from .accounting import WAITING_HERE, Accountant, waiting_elsewhere
 from .runs import AUTOMATIC_TITLE, describe_runs, run_in, shown_title
@@ -39,7 +38,7 @@ class Overview:
         settings: WorkspaceSettings,
         store: Store,
         backend: LazyBackend,
-        surroundings: Surroundings,
+        plugins: Plugins,
         accountant: Accountant,
         pinned: PinnedMemory,
         why: Why,
@@ -47,7 +46,7 @@ class Overview:
         self._settings = settings
         self._store = store
         self._backend = backend
-        self._surroundings = surroundings
+        self._plugins = plugins
         self._accountant = accountant
         self._pinned = pinned
         self._why = why
@@ -103,7 +102,7 @@ class Overview:
             version, self._has_new_holders = self._version, False
             entries = self._store.entries()
             self._arrays = tuple((e.revision <= version and known.get(e.id)) or self.describe(e) for e in entries)
-            if (cluster := self._surroundings.cluster) is not None:
+            if (cluster := self._plugins.cluster) is not None:
                 self._arrays += tuple(cluster_rows.leftover_row(each, cluster) for each in cluster.leftovers())
             self._version = self._store.version
         return self._arrays
@@ -115,7 +114,7 @@ class Overview:
         if loans := readers.loans_of(self._store, entry):
             info = dataclasses.replace(info, readers=readers.names_of(loans))
         if entry.spread:
-            return cluster_rows.on_cluster(info, entry.spread, self._surroundings.cluster)
+            return cluster_rows.on_cluster(info, entry.spread, self._plugins.cluster)
         if not info.shared_bytes:
             return info
         users = self._store.entries_using(member.span for member in entry.members if member.is_borrowed)

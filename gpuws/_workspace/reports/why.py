@@ -8,7 +8,6 @@ from ..._entries.cluster import Leftover
 from ..._entries.entry import Entry, Member
 from ..._entries.settings import WorkspaceSettings
 from ..._entries.store import Store
-from ..._entries.surroundings import Surroundings
 from ..._errors import UnknownName, suggestion
 from ..._memory import foreign
 from ..._memory.heap import Span
@@ -17,6 +16,7 @@ from ..._units import as_word, format_list, format_size, printable, with_article
 from ..._values.holders.holder import Holder, condensed, find_holders, named_holder
 from ..._values.holders.search import Root, Search, near_modules
 from ..._values.holders.walk import QUICK_BUDGET
+from ..plugins import Plugins
 from . import cluster_rows, plain_text, readers
 from .snapshot import Explanation
 
@@ -55,10 +55,10 @@ def visible(holders: Iterable[Holder]) -> tuple[Holder, ...]:
 
 
 class Why:
-    def __init__(self, settings: WorkspaceSettings, store: Store, surroundings: Surroundings) -> None:
+    def __init__(self, settings: WorkspaceSettings, store: Store, plugins: Plugins) -> None:
         self._settings = settings
         self._store = store
-        self._surroundings = surroundings
+        self._plugins = plugins
 
     def sharers(self, members: dict[Member, Entry]) -> HoldersOf:
         """The other entries that use each member's memory and are here to stay, where there are any."""
@@ -77,7 +77,7 @@ class Why:
     ) -> tuple[HoldersOf, bool]:
         """The holders of each member that has any, and whether some variable was too large for the budget."""
         ranges = ranges_of(members)
-        findings = find_holders(self._surroundings, ranges.match, budget=budget, modules=modules, hidden=hidden)
+        findings = find_holders(self._plugins, ranges.match, budget=budget, modules=modules, hidden=hidden)
         by_span: dict[Span, list[Holder]] = {}
         for span, holder in findings.holders:
             by_span.setdefault(span, []).append(holder)
@@ -85,7 +85,7 @@ class Why:
 
     def _extent(self, deep: bool) -> tuple[int | None, set[str] | None]:
         """The budget of a search, and the modules that it covers."""
-        return (None, None) if deep else (QUICK_BUDGET, near_modules(self._surroundings))
+        return (None, None) if deep else (QUICK_BUDGET, near_modules(self._plugins))
 
     def near_holders(self, entries: Iterable[Entry]) -> HoldersOf:
         """What a quick look shows to be holding entries that have lost their names."""
@@ -100,9 +100,9 @@ class Why:
         """Explain every entry that has or had this name, and what an ordinary variable of this name holds or held."""
         entries = [entry for entry in self._store.entries() if entry.name == name]
         answers = self.of_entries(entries, deep) + self.of_leftovers([name])
-        variables = self._surroundings.variables()
+        variables = self._plugins.variables()
         values = [("not declared", variables[name])] if name in variables else []
-        earlier = (value for value in self._surroundings.frontend.shown_as(name) if value is not variables.get(name))
+        earlier = (value for value in self._plugins.frontend.shown_as(name) if value is not variables.get(name))
         values += [("replaced" if name in variables else "deleted", value) for value in earlier]
         for state, value in values:
             if not any(entry.is_value(value) for entry in entries):
@@ -121,24 +121,24 @@ class Why:
         return [self.of_leftover(each) for each in self.leftovers() if each.name in names]
 
     def leftovers(self) -> list[Leftover]:
-        cluster = self._surroundings.cluster
+        cluster = self._plugins.cluster
         return cluster.leftovers() if cluster else []
 
     def of_leftover(self, leftover: Leftover) -> Explanation:
         holders = [named_holder(name, "a Dask array that reads it", f"del {name}") for name in leftover.holders]
-        title = cluster_rows.title(leftover.name, leftover.spread, self._surroundings.cluster)
+        title = cluster_rows.title(leftover.name, leftover.spread, self._plugins.cluster)
         return self._answer(title, holders or [named_holder("a Dask collection", "derived from it", "")], None)
 
     def _of_ordinary(self, name: str, state: str, value: object, deep: bool) -> list[Explanation]:
-        chains = Search(self._surroundings).chains([Root(name, value)], foreign.allocation_of)
+        chains = Search(self._plugins).chains([Root(name, value)], foreign.allocation_of)
         sizes = {chain.found.address: chain.found.nbytes for chain in chains}
         if not sizes:
             return []
         match = Ranges((address, nbytes, True) for address, nbytes in sizes.items()).match
         budget, modules = self._extent(deep)
-        findings = find_holders(self._surroundings, match, budget=budget, modules=modules, hidden=True)
+        findings = find_holders(self._plugins, match, budget=budget, modules=modules, hidden=True)
         if not deep and (not findings.holders or (findings.skipped_variables and len(sizes) > 1)):
-            findings = find_holders(self._surroundings, match, hidden=True)
+            findings = find_holders(self._plugins, match, hidden=True)
         holders = condensed((holder for _, holder in findings.holders), of_object=any(c.links for c in chains))
         if self._settings.release_history:
             holders = [dataclasses.replace(h, release=TRIM) if h.hidden and h.model else h for h in holders]
@@ -158,7 +158,7 @@ class Why:
     def _of_entry(self, entry: Entry, found: HoldersOf, sharers: HoldersOf, is_partial: bool) -> Explanation:
         state = entry.state if not entry.is_current else "deleted" if entry.has_lost_name() else None
         title = f"{printable(entry.name)} ({format_size(entry.nbytes())}{f', {state}' if state else ''})"
-        title = cluster_rows.title(entry.name, entry.spread, self._surroundings.cluster) if entry.spread else title
+        title = cluster_rows.title(entry.name, entry.spread, self._plugins.cluster) if entry.spread else title
         members = [member for member in entry.live_members() if entry.is_current or not member.is_borrowed]
         if not members and not (entry.is_object and entry.is_current):
             return Explanation(f"{title} is pending: it goes back when earlier device work ends.")
@@ -199,8 +199,6 @@ class Why:
         return Explanation("\n".join(lines), tuple(holders), is_partial=partly_searched is not None)
 
     def _graph_hint(self) -> str:
-        graphs = find_holders(
-            self._surroundings, lambda a: foreign.has_graph(a) or None, budget=QUICK_BUDGET, modules=()
-        )
+        graphs = find_holders(self._plugins, lambda a: foreign.has_graph(a) or None, budget=QUICK_BUDGET, modules=())
         suspects = format_list([holder.path for holder in condensed(holder for _, holder in graphs.holders)])
         return f" The autograd graphs of these tensors may hold it: {suspects}." if suspects else ""
