@@ -19,7 +19,7 @@ from .._workspace.reports.runs import describe_runs, shown_titles
 from .._workspace.reports.snapshot import describe_checkpoint
 from .._workspace.runtime import Runtime
 from . import history, jupyter_kernel
-from .cell_text import all_names, names_in_reach, used_names
+from .cell_text import all_names, names_in_reach, used_as_they_are
 from .out_of_memory import explain_and_release
 from .rebinding import RebindingNotices
 from .sweeper import Sweeper
@@ -138,7 +138,7 @@ class Notebook(Frontend):
         generators.note_seeds(source, self._shell.user_ns)
         self._runtime.follow_owners()
         if self._store.blocks and self._named:
-            self._runtime.parking.about_to_use(used_names(source), self._shell.user_ns)
+            self._runtime.parking.about_to_use(used_as_they_are(source), self._shell.user_ns)
 
     def _protect(self, info: Any) -> None:
         source, namespace = info.raw_cell or "", self._shell.user_ns

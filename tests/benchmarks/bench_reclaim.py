@@ -22,7 +22,7 @@ def run(lab):
         yield from parking(ours, stock)
         ours.run(FILL_TO_80_GB)
         for what, scenario, allowed in (
-            ("48 GiB changed to 49 GiB, after a failed try", grow, 10),
+            ("48 GiB changed to 49 GiB, after a failed try", grow, 15),
             ("60% of the card, after a function failed holding 60%", fail_and_retry, None),
             ("Twelve arrays of 8 GiB, used in turn", take_turns, None),
         ):

@@ -27,9 +27,10 @@ def test_a_cell_that_uses_a_parked_array_brings_it_back(k):
     for cell in ("%gpu ls", "%gpu why x", "y = 'x'  # x", "%gpu park x", "np.x = 1; del np.x"):
         k.run(cell)
         assert k.value(LOCATION) == "parked", cell
-    k.attempt("%gpu --keep x = undefined")  # It is not fetched only to be replaced.
-    assert k.value(LOCATION) == "parked"
-    for cell in ("x.sum()", "head.shape", "f'{x[0]}'", "%gpu y = x * 2", "%gpu x = xp.ones(1 << 20)"):
+    for cell in ("%gpu --keep x = undefined\nx.sum()", "%%gpu build x\nx = undefined\nx[0] = 1"):
+        assert k.attempt(cell).error == "NameError"  # It is not fetched only to be replaced.
+        assert k.value(LOCATION) == "parked", cell
+    for cell in ("x.sum()", "head.shape", "f'{x[0]}'", "%gpu y = x * 2", "%gpu x = xp.ones(1 << 20)\nx.sum()"):
         k.run("%gpu park x", cell)
         assert k.value(LOCATION) == "device", cell
 
