@@ -24,6 +24,16 @@ from harness import Lab
 from resume_generator import Notebook
 
 _MOST_TICKS = 150
+_HARMLESS = (  # None of these may change a number.
+    "%gpu checkpoint",
+    "%gpu checkpoint --label now\n%gpu rollback --label now",
+    "%gpu park --all",
+    "%gpu trim",
+    "%gpu ls\n%gpu why",
+    "%gpu dump --to dump",
+    "%gpu refresh",
+    "%reload_ext gpuws",
+)
 
 
 def plain_data(value):
@@ -89,10 +99,15 @@ class Trial:
         for number, (cell, (names, state, printed, ticks)) in enumerate(zip(cells, expected, strict=True)):
             if number == runs[-1] and self.commands.random() < 0.2:
                 self.log(self.shell.run("%gpu restore") or "restore")
+            if self.commands.random() < 0.08:
+                self.log(command := self.commands.choice(_HARMLESS))
+                assert (result := self.shell.attempt(command)).error in (None, "Error"), result.traceback
             if not cell.startswith("%%"):
                 self.shell.run(cell)
             elif not self.run_resumed(cell, printed, ticks, number == victim):
                 return
+            elif self.commands.random() < 0.1:
+                assert self.run_resumed(cell, printed, ticks, False)  # This cell alone, once more.
             found = self.shell.value(f"resume_trials.state_of(globals(), {names})")
             different = {name: (found[name], state[name]) for name in state if found[name] != state[name]}
             assert not different, f"after cell {number}: {different}"
