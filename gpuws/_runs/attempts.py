@@ -114,6 +114,11 @@ class Attempt:
         return self._read(max(saves, key=lambda copy: copy.moment), Save) if saves else None
 
     @property
+    def saved_at(self) -> float:
+        """The time of its newest save past its start, or 0."""
+        return max((copy.moment for copy in [*self.copies("last"), *self.copies("trainer")]), default=0.0)
+
+    @property
     def signature(self) -> Signature:
         """What it depends on. Only for one that has a save past its start."""
         newest = self.newest

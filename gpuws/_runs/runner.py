@@ -156,4 +156,4 @@ class Runner:
 
 
 def _age_of(attempt: Attempt) -> str:
-    return format_age(time.time() - max(copy.moment for copy in [*attempt.copies("last"), *attempt.copies("trainer")]))
+    return format_age(time.time() - attempt.saved_at)

@@ -111,25 +111,35 @@ class Runs:
     def restore_changes(self, names: Sequence[str]) -> list[str]:
         """Put back the changes of the runs that changed these entries, or of all. Returns what there is to say."""
         said, put_back = [], set[str]()
-        for attempt in in_order(self._checkpoints):
-            start, changed = attempt.start, attempt.changed()
-            if names and changed.isdisjoint(names):
-                continue
-            now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
-            as_left = {name for name in now if left and now[name] == left.fingerprints.get(name)}
-            as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
-            absent = changed - self._variables.values(changed).keys()
-            saved = attempt.saved("last")
-            others = [saved[name] for name in now.keys() - as_left - as_found if name in saved]
-            barred = {each.name for each in with_sharers_among(others, saved.values())}
-            if wanted := ((as_found | absent | (put_back & changed - now.keys())) & saved.keys()) - barred:
-                begun = attempt.saved("start")
-                self._variables.originals.remember(attempt.name, self._variables.values(as_found))
-                held = [take_place_of(begun[name], self._variables.get(name), is_equal=True) for name in as_found]
-                self._changes.put_back(attempt, wanted | as_left - barred)
-                del held
-                put_back |= wanted
-                said.append(f"put back from the run {attempt.name}: {format_list(sorted(wanted), 8)}")
+        # A stage ran after those that it goes on from, although a Run All may have put those back since.
+        for attempt in sorted(in_order(self._checkpoints), key=lambda attempt: attempt.saved_at):
+            if not names or not attempt.changed().isdisjoint(names):
+                said += self._restore(attempt, names, put_back)
+        return said
+
+    def _restore(self, attempt: Attempt, names: Sequence[str], put_back: set[str]) -> list[str]:
+        """`put_back` has the variables that earlier stages have just put back, and gets this one's too."""
+        start, changed, saved = attempt.start, attempt.changed(), attempt.saved("last")
+        now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
+        as_left = {name for name in now if left and now[name] == left.fingerprints.get(name)}
+        as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
+        others, wanted, said = now.keys() - as_left - as_found, changed - self._variables.values(changed).keys(), []
+        if others <= put_back or as_found.intersection(names):
+            wanted |= as_found | (put_back & changed)
+        elif as_found:  # Half of its changes would give a state that the notebook never had.
+            altered = format_list(sorted(others - put_back), 8)
+            said.append(f"the run {attempt.name} is not put back, as {altered} changed since it ran")
+        in_the_way = [saved[name] for name in (others - wanted) & saved.keys()]
+        barred = {each.name for each in with_sharers_among(in_the_way, saved.values())}
+        if wanted := (wanted & saved.keys()) - barred:
+            begun, found = attempt.saved("start"), self._variables.values(as_found & wanted)
+            self._variables.originals.remember(attempt.name, found)
+            held = [take_place_of(begun[name], value, is_equal=True) for name, value in found.items()]
+            self._changes.put_back(attempt, wanted | as_left - barred)
+            del held
+            put_back |= wanted
+            shown = sorted(name for name in wanted if "." not in name)
+            said.append(f"put back from the run {attempt.name}: {format_list(shown, 8)}")
         return said
 
 

@@ -241,6 +241,14 @@ def test_restore_puts_the_changes_back(sh):
     assert outcome(sh) == (6, [0, 1, 2, 3, 4, 5])
 
 
+def test_restore_puts_stages_back_in_their_order_and_never_half_of_one(sh):
+    second = "%%gpu resume doubling\nx *= 2; seen.append(9)"
+    sh.run(SETUP, LOOP, second, SETUP, LOOP, "%gpu restore")
+    assert outcome(sh) == (12, [0, 1, 2, 3, 4, 5, 9])
+    assert "the run doubling is not put back, as x changed" in sh.run(SETUP, "rate = 3", LOOP, "%gpu restore")
+    assert outcome(sh) == (18, [0, 1, 2, 3, 4, 5])
+
+
 def test_putting_the_changes_back_does_not_hide_an_edit(sh, tmp_path):
     (path := tmp_path / "scale.txt").write_text("1")
     cell = f"%%gpu resume adding\nx += rate * float(open({str(path)!r}).read())"
