@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,6 @@ import numpy as np
 from ... import _origins as origins
 from ..._memory import foreign
 from ..._memory.backend import Array, Layout
-from ..._process import uninterrupted
 from ..pickling import PROTOCOL, Reduction, Traversal, apply_state, rebuilder
 from ..regions import Elements, Region, extent, place_of, view_bytes
 
@@ -112,8 +112,8 @@ def _as_resizable(borrowed: Any) -> Any:
     empty: Any = _StorageMemory.from_address(own._cdata + _MEMORY_OFFSET)
     if (full[0], full[-1], empty[0], empty[-1]) != (borrowed.data_ptr(), borrowed.nbytes(), 0, 0):
         return borrowed
-    with uninterrupted():  # In between, both would free the memory.
-        full[:], empty[:] = empty[:], full[:]
+    # One call into C makes both writes, so that no Ctrl-C can come between them and leave the memory with no owner.
+    list(map(operator.setitem, (full, empty), (slice(None),) * 2, (empty[:], full[:])))
     return own
 
 

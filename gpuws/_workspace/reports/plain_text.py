@@ -129,7 +129,8 @@ def device_line(device: DeviceInfo, backend: str) -> str:
 def _count(snapshot: Snapshot) -> str:
     objects = sum(info.kind is not None for info in snapshot.arrays)
     counts = (("array", len(snapshot.arrays) - objects), ("object", objects), ("run", len(snapshot.runs)))
-    return " and ".join(plural(count, noun) for noun, count in counts if count) or "no entries"
+    *others, last = [plural(count, noun) for noun, count in counts if count] or ["no entries"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def checkpoint_text(info: CheckpointInfo, backend: str = "cuda") -> str:
