@@ -3,6 +3,7 @@
 import ast
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from .._entries.entry import Namespace
 from .._entries.notices import Notices
@@ -22,6 +23,16 @@ from .flow import flow_of
 from .runner import Runner
 from .starts import Starts
 from .variables import Variables, take_place_of
+
+
+class _Compared(NamedTuple):
+    """The variables that a run has changed, by how they are now."""
+
+    as_found: set[str]
+    as_left: set[str]
+    others: set[str]
+    absent: set[str]
+    unread: set[str]  # The cell only binds these, so there is nothing to compare them with.
 
 
 class Runs:
@@ -110,37 +121,47 @@ class Runs:
 
     def restore_changes(self, names: Sequence[str]) -> list[str]:
         """Put back the changes of the runs that changed these entries, or of all. Returns what there is to say."""
-        said, put_back = [], set[str]()
+        attempts = [each for each in in_order(self._checkpoints) if not names or not each.changed().isdisjoint(names)]
+        said, put_back, settled = [], set[str](), []
         # A stage ran after those that it goes on from, although a Run All may have put those back since.
-        for attempt in sorted(in_order(self._checkpoints), key=lambda attempt: attempt.saved_at):
-            if not names or not attempt.changed().isdisjoint(names):
-                said += self._restore(attempt, names, put_back)
+        for attempt in sorted(attempts, key=lambda attempt: attempt.saved_at):
+            if not (now := self._compare(attempt)).as_found:
+                continue
+            settled.append(attempt)
+            if now.others and now.as_found.isdisjoint(names):  # Half of it is a state that the notebook never had.
+                altered = format_list(sorted(now.others), 8)
+                said.append(f"the run {attempt.name} is not put back, as {altered} changed since it ran")
+            else:
+                said += self._restore(attempt, now, now.as_found | now.absent | (put_back & now.unread), put_back)
+        # What a restart has taken comes from the run that was the last to change it.
+        for attempt in (each for each in reversed(attempts) if each not in settled):
+            now = self._compare(attempt)
+            said += self._restore(attempt, now, now.absent, put_back)
         return said
 
-    def _restore(self, attempt: Attempt, names: Sequence[str], put_back: set[str]) -> list[str]:
-        """`put_back` has the variables that earlier stages have just put back, and gets this one's too."""
-        start, changed, saved = attempt.start, attempt.changed(), attempt.saved("last")
+    def _compare(self, attempt: Attempt) -> _Compared:
+        start, changed = attempt.start, attempt.changed()
         now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
         as_left = {name for name in now if left and now[name] == left.fingerprints.get(name)}
         as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
-        others, wanted, said = now.keys() - as_left - as_found, changed - self._variables.values(changed).keys(), []
-        if others <= put_back or as_found.intersection(names):
-            wanted |= as_found | (put_back & changed)
-        elif as_found:  # Half of its changes would give a state that the notebook never had.
-            altered = format_list(sorted(others - put_back), 8)
-            said.append(f"the run {attempt.name} is not put back, as {altered} changed since it ran")
-        in_the_way = [saved[name] for name in (others - wanted) & saved.keys()]
-        barred = {each.name for each in with_sharers_among(in_the_way, saved.values())}
-        if wanted := (wanted & saved.keys()) - barred:
-            begun, found = attempt.saved("start"), self._variables.values(as_found & wanted)
-            self._variables.originals.remember(attempt.name, found)
-            held = [take_place_of(begun[name], value, is_equal=True) for name, value in found.items()]
-            self._changes.put_back(attempt, wanted | as_left - barred)
-            del held
-            put_back |= wanted
-            shown = sorted(name for name in wanted if "." not in name)
-            said.append(f"put back from the run {attempt.name}: {format_list(shown, 8)}")
-        return said
+        present = self._variables.values(changed).keys()
+        return _Compared(as_found, as_left, now.keys() - as_left - as_found, changed - present, present - now.keys())
+
+    def _restore(self, attempt: Attempt, now: _Compared, wanted: set[str], put_back: set[str]) -> list[str]:
+        """Adds to `put_back` those of the `wanted` variables that share with none that has to stay."""
+        saved = attempt.saved("last")
+        staying = [saved[name] for name in now.others & saved.keys()]
+        barred = {each.name for each in with_sharers_among(staying, saved.values())}
+        if not (wanted := (wanted & saved.keys()) - barred):
+            return []
+        begun, found = attempt.saved("start"), self._variables.values(now.as_found & wanted)
+        self._variables.originals.remember(attempt.name, found)
+        held = [take_place_of(begun[name], value, is_equal=True) for name, value in found.items()]
+        self._changes.put_back(attempt, wanted | now.as_left - barred)
+        del held
+        put_back |= wanted
+        shown = sorted(name for name in wanted if "." not in name)
+        return [f"put back from the run {attempt.name}: {format_list(shown, 8)}"] if shown else []
 
 
 _UNREADABLE = Error

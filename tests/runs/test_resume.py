@@ -247,6 +247,8 @@ def test_restore_puts_stages_back_in_their_order_and_never_half_of_one(sh):
     assert outcome(sh) == (12, [0, 1, 2, 3, 4, 5, 9])
     assert "the run doubling is not put back, as x changed" in sh.run(SETUP, "rate = 3", LOOP, "%gpu restore")
     assert outcome(sh) == (18, [0, 1, 2, 3, 4, 5])
+    sh.run(SETUP, LOOP.replace("resume", "resume --fresh"), "%gpu restore")  # It leaves what the second had found.
+    assert outcome(sh) == (12, [0, 1, 2, 3, 4, 5, 9])
 
 
 def test_putting_the_changes_back_does_not_hide_an_edit(sh, tmp_path):
