@@ -122,10 +122,9 @@ class Changes:
         start, holders = attempt.start, Holders([], [])
         now = self._variables.fingerprints(start.applied)
         for name in start.applied:
-            is_same = self.is_same_object(attempt, name)
-            is_replaced = not is_same and self.was_bound(name, start.order)
-            if is_replaced or now.get(name) == start.fingerprints[name]:
+            if self.is_replaced(attempt, name) or now.get(name) == start.fingerprints[name]:
                 continue
+            is_same = self.is_same_object(attempt, name)
             if start.left is None:
                 holders.as_left.extend([name] if is_same else [])
             elif now.get(name) == start.left.fingerprints.get(name):  # Both are None for one that the run deleted.
@@ -133,6 +132,10 @@ class Changes:
             elif is_same:
                 holders.altered.append(name)
         return holders
+
+    def is_replaced(self, attempt: Attempt, name: str) -> bool:
+        """Whether a plain cell has given the variable another object since the run last made its changes."""
+        return self.was_bound(name, attempt.start.order) and not self.is_same_object(attempt, name)
 
     def is_same_object(self, attempt: Attempt, name: str) -> bool:
         """Whether the variable still holds the object that the run began with, whatever has become of that."""

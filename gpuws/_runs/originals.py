@@ -30,12 +30,13 @@ class Originals:
         self._known: dict[str, dict[str, weakref.ref[Any] | Containers]] = {}
 
     def remember(self, run: str, values: Mapping[str, Any]) -> None:
-        known = self._known[run] = {}
+        known: dict[str, weakref.ref[Any] | Containers] = {}
         for name, value in values.items():
             if object_ids.is_built_in(value):
                 known[name] = object_ids.name_containers(name, [value])
             elif type(value).__weakrefoffset__ and "." not in name:
                 known[name] = weakref.ref(value)
+        self._known[run] = known  # Only now, or a list that was known already would lose its id.
 
     def of(self, run: str, variables: Iterable[str]) -> dict[str, Any]:
         """By variable, those that are alive."""

@@ -1,9 +1,8 @@
-"""What declarations, `free` and `restore` do to runs."""
+"""The runs of a workspace: what declarations do to them, and freeing and accepting one."""
 
 import ast
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 from .._entries.entry import Namespace
 from .._entries.notices import Notices
@@ -14,25 +13,14 @@ from .._entries.store import Store
 from .._errors import Error
 from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
-from .._saved.saved import with_sharers_among
-from .._units import format_list
 from .attempts import Attempt, all_attempts, in_order
 from .cell import Cell
 from .changes import Changes
 from .flow import flow_of
+from .restoring import Restoring
 from .runner import Runner
 from .starts import Starts
-from .variables import Variables, take_place_of
-
-
-class _Compared(NamedTuple):
-    """The variables that a run has changed, by how they are now."""
-
-    as_found: set[str]
-    as_left: set[str]
-    others: set[str]
-    absent: set[str]
-    unread: set[str]  # The cell only binds these, so there is nothing to compare them with.
+from .variables import Variables
 
 
 class Runs:
@@ -51,6 +39,7 @@ class Runs:
         self._variables = variables = Variables(session, visible, store, backend, recorder, checkpoints)
         self._changes = Changes(store, checkpoints, variables, notices.say)
         self._starts = Starts(checkpoints, variables)
+        self.restoring = Restoring(store, checkpoints, variables, self._changes)
         self.runner = Runner(settings, store, backend, checkpoints, variables, self._changes, self._starts)
 
     def names(self) -> list[str]:
@@ -112,56 +101,6 @@ class Runs:
         del held
         attempt.update(is_accepted=True)
         return f"accepted the run {name} as it is, and put back its changes up to {newest.where}"
-
-    def before_restoring(self, names: Sequence[str]) -> None:
-        """What a crash has left of a run's changes is of no one moment. Its last save takes its place."""
-        for attempt in (each for each in in_order(self._checkpoints) if each.start.left is None):
-            for name in set(attempt.start.applied).intersection(names or attempt.start.applied):
-                self._changes.hand_back([attempt], name)
-
-    def restore_changes(self, names: Sequence[str]) -> list[str]:
-        """Put back the changes of the runs that changed these entries, or of all. Returns what there is to say."""
-        attempts = [each for each in in_order(self._checkpoints) if not names or not each.changed().isdisjoint(names)]
-        said, put_back, settled = [], set[str](), []
-        # A stage ran after those that it goes on from, although a Run All may have put those back since.
-        for attempt in sorted(attempts, key=lambda attempt: attempt.saved_at):
-            if not (now := self._compare(attempt)).as_found:
-                continue
-            settled.append(attempt)
-            if now.others and now.as_found.isdisjoint(names):  # Half of it is a state that the notebook never had.
-                altered = format_list(sorted(now.others), 8)
-                said.append(f"the run {attempt.name} is not put back, as {altered} changed since it ran")
-            else:
-                said += self._restore(attempt, now, now.as_found | now.absent | (put_back & now.unread), put_back)
-        # What a restart has taken comes from the run that was the last to change it.
-        for attempt in (each for each in reversed(attempts) if each not in settled):
-            now = self._compare(attempt)
-            said += self._restore(attempt, now, now.absent, put_back)
-        return said
-
-    def _compare(self, attempt: Attempt) -> _Compared:
-        start, changed = attempt.start, attempt.changed()
-        now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
-        as_left = {name for name in now if left and now[name] == left.fingerprints.get(name)}
-        as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
-        present = self._variables.values(changed).keys()
-        return _Compared(as_found, as_left, now.keys() - as_left - as_found, changed - present, present - now.keys())
-
-    def _restore(self, attempt: Attempt, now: _Compared, wanted: set[str], put_back: set[str]) -> list[str]:
-        """Adds to `put_back` those of the `wanted` variables that share with none that has to stay."""
-        saved = attempt.saved("last")
-        staying = [saved[name] for name in now.others & saved.keys()]
-        barred = {each.name for each in with_sharers_among(staying, saved.values())}
-        if not (wanted := (wanted & saved.keys()) - barred):
-            return []
-        begun, found = attempt.saved("start"), self._variables.values(now.as_found & wanted)
-        self._variables.originals.remember(attempt.name, found)
-        held = [take_place_of(begun[name], value, is_equal=True) for name, value in found.items()]
-        self._changes.put_back(attempt, wanted | now.as_left - barred)
-        del held
-        put_back |= wanted
-        shown = sorted(name for name in wanted if "." not in name)
-        return [f"put back from the run {attempt.name}: {format_list(shown, 8)}"] if shown else []
 
 
 _UNREADABLE = Error

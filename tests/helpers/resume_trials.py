@@ -24,6 +24,7 @@ from harness import Lab
 from resume_generator import Notebook
 
 _MOST_TICKS = 150
+_RESTORES = ("%gpu restore", "%gpu restore", "%gpu restore w", "%gpu restore box")
 _HARMLESS = (  # None of these may change a number.
     "%gpu checkpoint",
     "%gpu checkpoint --label now\n%gpu rollback --label now",
@@ -97,11 +98,10 @@ class Trial:
         runs = [number for number, cell in enumerate(cells) if cell.startswith("%%")]
         victim = self.random.choice(runs) if is_cut else None
         for number, (cell, (names, state, printed, ticks)) in enumerate(zip(cells, expected, strict=True)):
-            if number == runs[-1] and self.commands.random() < 0.2:
-                self.log(self.shell.run("%gpu restore") or "restore")
+            if number in (1, runs[-1]) and self.commands.random() < 0.25:  # Before the variables, or the last run.
+                self.try_command(_RESTORES)
             if self.commands.random() < 0.08:
-                self.log(command := self.commands.choice(_HARMLESS))
-                assert (result := self.shell.attempt(command)).error in (None, "Error"), result.traceback
+                self.try_command(_HARMLESS)
             if not cell.startswith("%%"):
                 self.shell.run(cell)
             elif not self.run_resumed(cell, printed, ticks, number == victim):
@@ -112,6 +112,11 @@ class Trial:
             different = {name: (found[name], state[name]) for name in state if found[name] != state[name]}
             assert not different, f"after cell {number}: {different}"
             self.counts["compared"] += len(state)
+
+    def try_command(self, choices):
+        result = self.shell.attempt(command := self.commands.choice(choices))
+        self.log(f"{command}\n{result.stdout}")
+        assert result.error in (None, "Error", "UnknownName"), result.traceback
 
     def run_resumed(self, cell, printed, ticks, is_cut):
         """False if the notebook stops here."""

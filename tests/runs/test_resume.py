@@ -251,6 +251,20 @@ def test_restore_puts_stages_back_in_their_order_and_never_half_of_one(sh):
     assert outcome(sh) == (12, [0, 1, 2, 3, 4, 5, 9])
 
 
+def test_restore_and_free_reach_a_list_that_the_run_changed_and_then_replaced(sh):
+    setup, cell = (
+        "log = []; holder = [log]",
+        "%%gpu resume a\nlog.append(9)\nfor i in range(6):\n    tick(); log = log + [i]",
+    )
+    sh.run(setup)
+    cut_short(sh, cell)
+    sh.run(setup, "%gpu restore")
+    assert sh.value("log, holder") == ([9, 0, 1, 2], [[9]])
+    assert "was cut short" in sh.refusal(cell + "\nedited = True")
+    sh.run("%gpu free a")
+    assert sh.value("log, log is holder[0]") == ([], True)
+
+
 def test_putting_the_changes_back_does_not_hide_an_edit(sh, tmp_path):
     (path := tmp_path / "scale.txt").write_text("1")
     cell = f"%%gpu resume adding\nx += rate * float(open({str(path)!r}).read())"

@@ -34,9 +34,10 @@ def restore(context: Context, arguments: Arguments) -> None:
     if arguments.torn:
         entries.restore(context, arguments)
     elif arguments.names or not runs:
-        context.runtime.runs.before_restoring(arguments.names)
+        restoring = context.runtime.runs.restoring
+        arguments.names += restoring.prepare(arguments.names)
         entries.restore(context, arguments)
-        for line in context.runtime.runs.restore_changes(arguments.names):
+        for line in restoring.put_back(arguments.names):
             print(line)
     for name in runs:
         print(context.runtime.runs.accept(name))
