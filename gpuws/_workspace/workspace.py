@@ -183,8 +183,8 @@ class GPUWorkspace(WorkspaceSettings):
     ) -> dict[str, Any]:
         """Reattach entries that are waiting from before a restart (by default all), and return them by name.
 
-        In a notebook this binds their variables; without names it overwrites none. In a script the
-        workspace holds each one until `ws[name]` or its declaration takes it.
+        In a notebook this binds their variables, and puts back the changes of their runs; without names it
+        overwrites no variable. In a script the workspace holds each until `ws[name]` or its declaration takes it.
         Naming an entry whose declaration has failed for the work in it accepts that work, so the declaration passes.
         In a notebook, one that a crash may have left half written is restored only by name. With `torn`, the named
         ones come as the crash left them, and not as an automatic checkpoint has them.
@@ -194,9 +194,18 @@ class GPUWorkspace(WorkspaceSettings):
         """
         if source is not None:
             return self._restore_dump(path_text(source), names, bool(trust))
+        self._store.refresh()
+        if torn or self._runtime.session.namespace is None or not self._runtime.may_have_runs():
+            return self._bind(names, bool(torn))
+        restoring, named = self._runtime.runs.restoring, [entry.name for entry in self._store.require(names)]
+        restored = self._bind((*named, *restoring.prepare(named)), False)
+        for line in restoring.put_back(named):
+            self._runtime.notices.say(f"{line}.")
+        return restored
+
+    def _bind(self, names: tuple[str, ...], as_crashed: bool) -> dict[str, Any]:
         store, namespace = self._store, self._runtime.session.namespace
-        store.refresh()
-        entries = self._to_restore(names, bool(torn))
+        entries = self._to_restore(names, as_crashed)
         store.load(entries)
         with store.transaction():
             for entry in entries:  # One that is out of reach refuses them all.

@@ -49,6 +49,16 @@ def test_it_is_listed_by_its_name_alone(lab, k):
     assert k.value("[(run.name, run.state) for run in ws.snapshot().runs]") == [("adding", "finished")]
 
 
+def test_the_api_restores_its_last_save_after_a_crash(lab):
+    k = start(lab)
+    k.run(SETUP, "cuts.plan([2], 5, 'kill')")
+    k.start(LOOP)
+    eventually(lambda: not is_running(k.pid))
+    k.restart(crash=True)
+    assert "put back from the run adding" in k.run(PRELUDE, "ws.restore('x');")
+    assert k.value("float(x[0]), seen") == (2, [0, 1])
+
+
 def test_a_terminal_frees_it_only_with_the_entries_that_hold_its_changes(lab, k):
     k.stop(now=False)
     refused = lab.python("-m", "gpuws", "free", "job", "adding")

@@ -31,13 +31,7 @@ def free(context: Context, arguments: Arguments) -> None:
 
 def restore(context: Context, arguments: Arguments) -> None:
     runs, arguments.names = _split(context, arguments.names)
-    if arguments.torn:
+    if arguments.torn or arguments.names or not runs:
         entries.restore(context, arguments)
-    elif arguments.names or not runs:
-        restoring = context.runtime.runs.restoring
-        arguments.names += restoring.prepare(arguments.names)
-        entries.restore(context, arguments)
-        for line in restoring.put_back(arguments.names):
-            print(line)
     for name in runs:
         print(context.runtime.runs.accept(name))

@@ -20,6 +20,9 @@ class DeviceBusy(Error):
     """The action would have to wait for device work. It has not begun, and may be tried again."""
 
 
+_RUNS_USERS_CODE = ("refresh", "discard", "restore", "rollback", "free run")
+
+
 class Actions:
     def __init__(self, ws: GPUWorkspace, runtime: Runtime, notebook: Notebook) -> None:
         self._notebook = notebook
@@ -47,7 +50,7 @@ class Actions:
             return {"statistics": self._statistics(row), "cell": self._runtime.session.cell}
         if action == "refresh" and (modified := self._lost_by_refreshing(row)):
             return {"question": f"Refreshing discards the changes to {format_list(modified, 3)}. Refresh anyway?"}
-        with self._notebook.interlude(runs_users_code=action in ("refresh", "discard", "rollback", "free run")) as said:
+        with self._notebook.interlude(runs_users_code=action in _RUNS_USERS_CODE) as said:
             text = self._change(action, row)
         return {"text": "\n".join([text, *(f"gpuws: {line}" for line in said)])}
 
