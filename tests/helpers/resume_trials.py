@@ -99,7 +99,8 @@ class Trial:
         victim = self.random.choice(runs) if is_cut else None
         for number, (cell, (names, state, printed, ticks)) in enumerate(zip(cells, expected, strict=True)):
             if number in (1, runs[-1]) and self.commands.random() < 0.25:  # Before the variables, or the last run.
-                self.try_command(_RESTORES)
+                # By name it overwrites a variable that a run has rebound, so only the cell that binds them may follow.
+                self.try_command(_RESTORES if number == 1 else _RESTORES[:1])
             if self.commands.random() < 0.08:
                 self.try_command(_HARMLESS)
             if not cell.startswith("%%"):
