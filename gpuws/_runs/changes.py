@@ -151,6 +151,7 @@ class Changes:
         start = attempt.start
         for later in reversed(in_order(self._checkpoints)):
             order, shared = later.start.order, set(later.start.applied).intersection(start.applied)
+            shared -= set(newest.no_inputs if (newest := later.newest) else ())  # Both may bind `loss`, say.
             if order > start.order and not all(self.was_bound(name, start.order, order) for name in shared):
                 self.undo(later, self.holders(later))
 

@@ -265,6 +265,14 @@ def test_restore_and_free_reach_a_list_that_the_run_changed_and_then_replaced(sh
     assert sh.value("log, log is holder[0]") == ([], True)
 
 
+def test_runs_that_only_bind_one_name_are_no_stages_of_each_other(sh):
+    cell = "%%gpu resume {0}\nfor i in range(n):\n    {1} += 1\n    if i: last = {1}"
+    sh.run("p, q, n, last = 0, 10, 2, 2")  # The first run finds `last` as it leaves it, so it does not undo the second.
+    for _ in range(3):
+        sh.run("p, q = 0, 10", cell.format("a", "p"), cell.format("b", "q"))
+        assert sh.value("p, q, last") == (2, 12, 12)
+
+
 def test_putting_the_changes_back_does_not_hide_an_edit(sh, tmp_path):
     (path := tmp_path / "scale.txt").write_text("1")
     cell = f"%%gpu resume adding\nx += rate * float(open({str(path)!r}).read())"
