@@ -150,9 +150,11 @@ class Changes:
         """Those that have gone on from its changes."""
         start = attempt.start
         for later in reversed(in_order(self._checkpoints)):
-            order, shared = later.start.order, set(later.start.applied).intersection(start.applied)
+            if (order := later.start.order) <= start.order:
+                continue
+            shared = set(later.start.applied).intersection(start.applied)
             shared -= set(newest.no_inputs if (newest := later.newest) else ())  # Both may bind `loss`, say.
-            if order > start.order and not all(self.was_bound(name, start.order, order) for name in shared):
+            if not all(self.was_bound(name, start.order, order) for name in shared):
                 self.undo(later, self.holders(later))
 
     def undo(self, attempt: Attempt, holders: Holders) -> None:
