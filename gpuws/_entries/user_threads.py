@@ -3,7 +3,8 @@
 import re
 import sys
 import threading
-import traceback
+from collections.abc import Iterator
+from types import FrameType
 
 from .._process import THREAD_PREFIX
 from .entry import Namespace
@@ -23,10 +24,18 @@ def _is_idle_worker(thread: threading.Thread) -> bool:
     return frame.f_code.co_name == "_worker" and frame.f_globals.get("__name__") == "concurrent.futures.thread"
 
 
+def notebook_frames(namespace: Namespace, thread: threading.Thread | None = None) -> Iterator[FrameType]:
+    """The frames of the user's notebook code that a thread (by default this one) is in, innermost first."""
+    frame = sys._getframe(1) if thread is None else sys._current_frames().get(thread.ident or 0)
+    while frame is not None:
+        if frame.f_globals is namespace:
+            yield frame
+        frame = frame.f_back
+
+
 def _serves_the_shell(thread: threading.Thread, namespace: Namespace) -> bool:
-    newest = sys._current_frames().get(thread.ident or 0)
-    if newest and any(frame.f_globals is namespace for frame, _ in traceback.walk_stack(newest)):
-        return False  # A subshell, or the one that runs cells.
+    if any(notebook_frames(namespace, thread)):  # A subshell, or the one that runs cells.
+        return False
     target = getattr(thread, "_target", None)
     modules = (type(thread).__module__, getattr(target, "__module__", None) or "")
     return any(map(_SHELL_PACKAGES.match, modules)) or bool(getattr(thread, "is_pydev_daemon_thread", False))

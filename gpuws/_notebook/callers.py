@@ -3,7 +3,6 @@
 import dis
 import functools
 import sys
-from collections.abc import Iterator
 from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 
@@ -12,15 +11,6 @@ from .._entries.entry import Namespace
 _ALWAYS_JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 _ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _BACKWARD_JUMPS = {code for name, code in dis.opmap.items() if "JUMP_BACKWARD" in name}
-
-
-def notebook_frames(namespace: Namespace) -> Iterator[FrameType]:
-    """The frames of the user's notebook code that this thread is in, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals is namespace:
-            yield frame
-        frame = frame.f_back
 
 
 def is_inside_function(namespace: Namespace) -> bool:

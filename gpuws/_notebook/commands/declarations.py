@@ -10,6 +10,7 @@ from ..._data import loading
 from ..._declarations import recipe
 from ..._declarations.declaration import Declaration, paths_to_watch
 from ..._declarations.results import Outcome, with_notes
+from ..._entries.user_threads import notebook_frames
 from ..._errors import Error
 from ..._saved.borrowing import checked_request
 from ..._units import is_name
@@ -92,7 +93,7 @@ def _declare(
         device=arguments.device,
         watch=paths_to_watch(arguments.watch),
         namespace=namespace,
-        in_loop=any(map(callers.is_in_loop, callers.notebook_frames(namespace))),
+        in_loop=any(map(callers.is_in_loop, notebook_frames(namespace))),
         as_object=as_object,
         on_cluster=on_cluster,
     )
