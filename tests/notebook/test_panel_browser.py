@@ -214,11 +214,19 @@ def test_the_dock_is_live_although_its_cell_is_off_screen(browser, server):
                 expect(dock.locator(".gw-row")).to_be_in_viewport()
                 expect(notebook.page.locator(".gw-host")).not_to_be_in_viewport()
 
+            def save_and_reload():
+                notebook.command("docmanager:save")
+                notebook.page.reload()
+                notebook.wait_for_kernel()
+
             notebook.command("notebook:run-all-cells")
             expect_a_live_dock()
-            notebook.command("docmanager:save")
-            notebook.page.reload()
-            notebook.wait_for_kernel()
+            save_and_reload()
+            expect_a_live_dock()
+
+            # As it loads, JupyterLab draws as many cells as it has time for. Only a cleared one is surely undrawn.
+            notebook.command("notebook:clear-all-cell-outputs")
+            save_and_reload()
             expect_a_live_dock()
             expect(notebook.page.locator(".gw-host")).to_have_count(0)
 
