@@ -107,7 +107,7 @@ RELIANCES = {
         ("random:_inst", *_in("numpy.random.mtrand", "_rand _rand._bit_generator")),
         "A generator that is given the seed that it already had looks like one that was only drawn from.",
         "a declaration is evaluated every time, unless it holds work",
-        patch="those of Python, NumPy and PyTorch, during an evaluation",
+        patch="those of Python, NumPy and PyTorch, during an evaluation; the first two's during a cell that seeds",
     ),
     "PyTorch's load_state_dict": Reliance(
         "torch.nn",

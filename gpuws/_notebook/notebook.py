@@ -47,6 +47,7 @@ class Notebook(Frontend):
         self._depth = int(shell.displayhook.exec_result is not None)
         self._cell_thread = threading.get_ident() if self._depth else None
         self._named: set[str] = set()
+        self._for_the_cell = contextlib.ExitStack()
         self._retry: asyncio.TimerHandle | None = None
 
     @property
@@ -63,6 +64,9 @@ class Notebook(Frontend):
         self._runtime.settings.observe(self._history_setting_changed, "release_history")
         self._runtime.watch_cupy()
         self._tell_of_earlier_work()
+        cells_so_far = "\n".join(self._shell.history_manager.input_hist_raw)
+        if generators.note_earlier_seeds(cells_so_far, self._shell.user_ns) and self._depth:
+            self._for_the_cell.enter_context(generators.hearing_seeds())
         if self._depth:  # The cell that loads the extension may go on to declare and to train.
             self.guarded(self._protect, self._shell.displayhook.exec_result.info)
 
@@ -73,6 +77,7 @@ class Notebook(Frontend):
         self._runtime.allocator.set_enabled(False)
         self._runtime.training.close()
         self._sweeper.close()
+        self._for_the_cell.close()
         self._cancel_retry()
         self._runtime.plugins.frontend, self._runtime.notices.sink = Frontend(), log
         self.session.namespace = self.session.cell = None
@@ -135,7 +140,8 @@ class Notebook(Frontend):
             self._tell_of_earlier_work()
         self._named = all_names(source)
         self._runtime.watch_cupy()
-        generators.note_seeds(source, self._shell.user_ns)
+        if generators.note_seeds(source, self._shell.user_ns):
+            self._for_the_cell.enter_context(generators.hearing_seeds())
         self._runtime.follow_owners()
         if self._store.blocks and self._named:
             self._runtime.parking.about_to_use(used_as_they_are(source), self._shell.user_ns)
@@ -155,6 +161,7 @@ class Notebook(Frontend):
             self._depth = max(self._depth - 1, 0)
             if not self._depth:
                 self._cell_thread = None
+                self._for_the_cell.close()
                 self._retry_recording(_FIRST_RETRY_SECONDS)
 
     def _retry_recording(self, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Hearing of the calls to a library's function, for the length of one evaluation."""
+"""Hearing of the calls to a library's function, for the length of one evaluation or cell."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 from .._process import lasting_state
 
-Listener = Callable[[object], None]  # It is given the call's first argument, or None.
+Listener = Callable[[object], object]  # It is given the call's first argument, or None.
 
 
 class _Hooked:

@@ -133,6 +133,49 @@ def test_seeding_is_noticed_however_it_is_done(sh, above):
     assert sh.value("x.tolist() == np.random.rand(3).tolist()")
 
 
+HIDDEN_SEEDS = {
+    "numpy": ("np.random.seed({}); junk = np.random.rand(5000)", "np.random.rand(3)"),
+    "python": ("random.seed({}); junk = random.sample(range(5000), 5000)", "np.array([random.random()])"),
+    "in a declaration": ("%gpu junk = (np.random.seed({}), np.random.rand(5000))[1]", "np.random.rand(3)"),
+    "numpy variable": ("rng = np.random.RandomState({}); junk = rng.rand(5000)", "rng.rand(3)"),
+    "python variable": ("rng = random.Random({}); junk = rng.sample(range(5000), 5000)", "np.array([rng.random()])"),
+    "text": ("rng = random.Random('seed {}')", "np.array([rng.random()])"),
+}
+
+
+@pytest.mark.parametrize("how", HIDDEN_SEEDS)
+def test_another_seed_rebuilds_although_draws_have_hidden_it(sh, how):
+    above, draw = HIDDEN_SEEDS[how]
+    line = f"%gpu x = {draw}"
+    sh.run("import random", above.format(0), line)
+    assert status(sh.run(above.format(0), line)) == "reused"
+    assert status(sh.run(line)) == EARLIER_DRAW
+    assert status(sh.run(above.format(1), line)).startswith("rebuilt")
+    sh.run(above.format(1))
+    assert sh.value(f"x.tolist() == ({draw}).tolist()")
+
+
+@pytest.mark.parametrize("how", ["numpy", "python", "in a declaration"])
+def test_work_is_asked_about_another_seed_although_draws_have_hidden_it(sh, how):
+    above, draw = HIDDEN_SEEDS[how]
+    line = f"%gpu --keep x = {draw}"
+    sh.run("import random", above.format(0), line, "x += 1")
+    assert "reused" in sh.run(above.format(0), f"junk = {draw}", line)
+    sh.run(above.format(1))
+    assert "the seed of" in sh.refusal(line)
+    assert sh.value("[type(f).__name__ for f in (random.seed, random.setstate)]") == ["method"] * 2
+
+
+def test_a_hidden_seed_from_before_the_extension_was_loaded_counts(lab):
+    above = "import numpy as np; np.random.seed({}); junk = np.random.rand(5000)"
+    line = "%gpu --keep x = np.random.rand(3)"
+    kernel = lab.kernel()
+    kernel.run(above.format(0), line)
+    kernel.restart()
+    assert status(kernel.run(above.format(1), PRELUDE, line)).startswith("rebuilt")
+    assert status(kernel.run("%reload_ext gpuws", line)) == EARLIER_DRAW
+
+
 @pytest.mark.parametrize(("own_seed", "word"), [("pass", "rebuilt"), ("np.random.seed(5)", "reused")])
 def test_a_draw_that_is_taken_back_depends_on_the_seed_unless_it_set_its_own(sh, own_seed, word):
     sh.run(

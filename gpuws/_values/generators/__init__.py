@@ -2,6 +2,17 @@
 
 from .cupy_streams import follow_cupy
 from .draws import Draws, DrawWatch, advance, judge, renewed, watching
-from .seedings import note_seeds
+from .seedings import hearing_seeds, note_earlier_seeds, note_seeds
 
-__all__ = ["DrawWatch", "Draws", "advance", "follow_cupy", "judge", "note_seeds", "renewed", "watching"]
+__all__ = [
+    "DrawWatch",
+    "Draws",
+    "advance",
+    "follow_cupy",
+    "hearing_seeds",
+    "judge",
+    "note_earlier_seeds",
+    "note_seeds",
+    "renewed",
+    "watching",
+]

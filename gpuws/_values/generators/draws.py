@@ -13,7 +13,7 @@ import xxhash
 from ..call_hooks import listening
 from . import kinds
 from .kinds import VARIABLE, all_streams
-from .seedings import look_at
+from .seedings import look_at, name_of
 from .stream import UNREACHABLE, Stream, derived_seed
 
 _UNKNOWN = "unknown"  # The digest of a generator that did not exist before the evaluation.
@@ -50,12 +50,14 @@ class DrawWatch:
         self._streams = all_streams(variables)
         self._before = {key: (stream.state(), look_at(key, stream).seed) for key, stream in self._streams.items()}
         self._when_seeded: dict[str, bytes] = {}
+        self._given: dict[str, object] = {}  # The last seed of each, which the draws after it may hide.
         self._taken_back: set[str] = set()  # They were drawn from, and then put back.
         self._final: Draws | None = None
         for stream in self._streams.values():
             stream.begin()
 
-    def _seeding(self, prefix: str, _: object) -> None:
+    def _seeding(self, prefix: str, seed: object) -> None:
+        self._given[prefix] = seed
         prefixes = [prefix]
         if prefix == kinds.TORCH_CUDA and _is_within("torch.random"):  # torch.manual_seed seeds the CPU's next.
             prefixes.append(kinds.TORCH)
@@ -113,7 +115,7 @@ class DrawWatch:
             return Draw(before=_digest(before), seed=seed, after=None) if is_read else None
         shown = stream.seed()
         if when_seeded == before or (when_seeded is None and None not in (seed, shown) and shown != seed):
-            return Draw(before=None, seed=shown, after=stream.ending())
+            return Draw(before=None, seed=shown or name_of(key, self._given.get(key)), after=stream.ending())
         if when_seeded is None and shown is None and key.startswith(kinds.TORCH_CUDA) and stream.is_unused():
             return None  # CUDA has started, and the system has seeded it.
         return Draw(before=_digest(before), seed=seed, after=stream.ending())

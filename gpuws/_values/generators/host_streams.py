@@ -28,6 +28,9 @@ class PythonStream(Stream):
     def seed(self) -> str | None:
         return mersenne.seed_of(random.Random.getstate(self._generator)[1])
 
+    def may_hide_seed(self) -> bool:
+        return True
+
     def is_at_seed(self) -> bool:
         return mersenne.is_untwisted(random.Random.getstate(self._generator)[1])
 
@@ -83,6 +86,9 @@ class NumpyStream(Stream):
 
     def seed(self) -> str | None:
         return mersenne.seed_of(words) if (words := self._words()) else seed_in_sequence(self._bits.seed_seq)
+
+    def may_hide_seed(self) -> bool:
+        return bool(self._words())
 
     def is_at_seed(self) -> bool:
         return bool(words := self._words()) and mersenne.is_untwisted(words)

@@ -1,20 +1,28 @@
 """Remembering each generator's seed, and when it was last seeded.
 
 Many draws hide a seed, and setting the same seed again leaves no trace. So the generators are looked at before each
-cell, and the cell's code is searched for calls that seed.
+cell, and the cell's code is searched for calls that seed. While such a cell runs, Python's and NumPy's seeds are heard.
 """
 
+import contextlib
+import functools
+import operator
 import os
+import random
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from ..._origins import codes_in, is_library_file
 from ..._process import once
+from ..call_hooks import listening
 from . import global_state, kinds
-from .stream import Stream
+from .host_streams import NumpyStream, PythonStream
+from .stream import Stream, chosen
 
 _NOT_PLAIN_CODE = re.compile(r"\A\s*%%gpu.*|^\s*%gpu[^\n]*|#[^\n]*", re.MULTILINE | re.DOTALL)
 
@@ -35,11 +43,21 @@ def _seedings() -> dict[str, Seeding]:
     return once("seedings", dict)
 
 
+def _heard() -> dict[str, object]:
+    """The last seed that a generator was given since it was looked at."""
+    return once("seeds heard", dict)
+
+
 def look_at(key: str, stream: Stream) -> Seeding:
     variable = stream.core if key.startswith(kinds.VARIABLE) else None
     if key not in _seedings() or _seedings()[key].variable is not variable:
         _seedings()[key] = Seeding(variable)
+        if variable is not None and stream.may_hide_seed():
+            _seedings()[key].renew()
     known, shown = _seedings()[key], stream.seed()
+    heard = _heard().pop(key, None)
+    if shown is None:
+        known.seed = name_of(key, heard) or known.seed
     state = b"" if shown is None else stream.state()
     has_gone_back = shown and state != known.last_state and (state == known.first_state or stream.is_at_seed())
     if shown is not None and (shown != known.seed or has_gone_back):
@@ -65,14 +83,48 @@ def go_back(earlier: dict[str, Any], since: dict[str, Any]) -> None:
             look_at(key, stream).token = earlier[key][1]
 
 
-def note_seeds(source: str, namespace: Mapping[str, Any]) -> None:
-    """Call before each cell. What a declaration or a resume cell does to a generator is watched instead."""
+def note_seeds(source: str, namespace: Mapping[str, Any]) -> bool:
+    """Call before each cell. Returns whether its plain code may seed. Declarations and runs are watched instead."""
+    seeded = _seeded_by(source, namespace)
+    for known in seeded:
+        if known.variable is None or known.token is not None:
+            known.renew()
+    return bool(seeded)
+
+
+def note_earlier_seeds(source: str, namespace: Mapping[str, Any]) -> bool:
+    """The same for all the cells so far, when the extension is loaded. After a reload they are no news."""
+    seeded = _seeded_by(source, namespace)
+    for known in seeded:
+        if known.variable is None and known.token is None:
+            known.renew()
+    return bool(seeded)
+
+
+def _seeded_by(source: str, namespace: Mapping[str, Any]) -> list[Seeding]:
     for key, stream in kinds.global_streams().items():
         look_at(key, stream)
-    for name in _names_called(_NOT_PLAIN_CODE.sub("", source), namespace):
-        for key, known in _seedings().items() if "seed" in name.lower() else ():
-            if _may_seed(name, key) and (known.variable is None or known.seed is not None):
-                known.renew()
+    calls = [name for name in _names_called(_NOT_PLAIN_CODE.sub("", source), namespace) if "seed" in name.lower()]
+    return [known for key, known in _seedings().items() if any(_may_seed(name, key) for name in calls)]
+
+
+def name_of(key: str, seed: Any) -> str | None:
+    """What Python's or NumPy's global generator shows when it has just been given this seed."""
+    if key == kinds.PYTHON and isinstance(seed, int):
+        return PythonStream(random.Random(seed)).seed()
+    if key == kinds.NUMPY and isinstance(seed, int | np.integer) and chosen(int(seed)):
+        return NumpyStream(np.random.RandomState(seed)).seed()
+    return None
+
+
+@contextlib.contextmanager
+def hearing_seeds() -> Iterator[None]:
+    """Surround a cell that may seed, as its own draws could hide the seed. It may do that in every iteration."""
+    with contextlib.ExitStack() as stack:
+        for key, module, restores in (kinds.PYTHON, random, "setstate"), (kinds.NUMPY, np.random, "set_state"):
+            stack.enter_context(listening(module, "seed", functools.partial(operator.setitem, _heard(), key)))
+            stack.enter_context(listening(module, restores, functools.partial(_heard().pop, key)))
+        yield
 
 
 def _names_called(source: str, namespace: Mapping[str, Any]) -> list[str]:

@@ -26,6 +26,10 @@ class Stream(abc.ABC):
     def seed(self) -> str | None:
         """Names the seed that the user chose, if the generator still shows it."""
 
+    def may_hide_seed(self) -> bool:
+        """Whether it may have been given a seed, although it shows none."""
+        return False
+
     @abc.abstractmethod
     def ending(self) -> Any:
         """After an evaluation, a small JSON value with which `move_to` comes here again, or `UNREACHABLE`."""
