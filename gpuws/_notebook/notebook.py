@@ -64,10 +64,9 @@ class Notebook(Frontend):
         self._runtime.settings.observe(self._history_setting_changed, "release_history")
         self._runtime.watch_cupy()
         self._tell_of_earlier_work()
-        cells_so_far = "\n".join(self._shell.history_manager.input_hist_raw)
-        if generators.note_earlier_seeds(cells_so_far, self._shell.user_ns) and self._depth:
+        generators.note_earlier_cells(self._shell.history_manager.input_hist_raw)
+        if self._depth:  # The cell that loads the extension may go on to seed, to declare and to train.
             self._for_the_cell.enter_context(generators.hearing_seeds())
-        if self._depth:  # The cell that loads the extension may go on to declare and to train.
             self.guarded(self._protect, self._shell.displayhook.exec_result.info)
 
     def close(self) -> None:

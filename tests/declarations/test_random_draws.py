@@ -120,10 +120,11 @@ def test_a_cell_that_only_speaks_of_a_seed_sets_none(sh, cell):
     [
         ["np.random.seed({}); np.random.rand(5000);"],
         ["start(); np.random.rand({});"],
+        ["from numpy.random import seed", "seed(0); np.random.rand({});"],
         ["starts[0]()", "np.random.rand({});"],
         ["%gpu y = (np.random.seed(0), np.random.rand({}))[1]"],
     ],
-    ids=["hidden by draws", "in a function", "in no code that is seen", "in a declaration"],
+    ids=["hidden by draws", "in a function", "imported by name", "in no code that is seen", "in a declaration"],
 )
 def test_seeding_is_noticed_however_it_is_done(sh, above):
     sh.run("def start(): np.random.seed(0)\nstarts = [start]", "np.random.seed(1)", "start(); np.random.rand();")
@@ -166,9 +167,20 @@ def test_work_is_asked_about_another_seed_although_draws_have_hidden_it(sh, how)
     assert sh.value("[type(f).__name__ for f in (random.seed, random.setstate)]") == ["method"] * 2
 
 
-def test_a_hidden_seed_from_before_the_extension_was_loaded_counts(lab):
-    above = "import numpy as np; np.random.seed({}); junk = np.random.rand(5000)"
-    line = "%gpu --keep x = np.random.rand(3)"
+def test_seeding_one_generator_leaves_the_draws_of_another_alone(lab):
+    kernel = lab.kernel()  # Its Python generator has never been seeded.
+    kernel.run("import random\ndef seed_numpy(n): np.random.seed(n)")
+    cells = "%gpu x = np.array([random.random()])", "%%gpu resume r\ny = random.random()"
+    kernel.run(*cells)
+    first = kernel.value("x.tolist(), y")
+    for top in "np.random.seed(0); junk = random.random()", "seed_numpy(0)":
+        kernel.run(top, *cells)
+        assert kernel.value("x.tolist(), y") == first
+
+
+@pytest.mark.parametrize("how", ["numpy", "python"])
+def test_a_hidden_seed_from_before_the_extension_was_loaded_counts(lab, how):
+    above, line = f"import numpy as np, random; {HIDDEN_SEEDS[how][0]}", f"%gpu --keep x = {HIDDEN_SEEDS[how][1]}"
     kernel = lab.kernel()
     kernel.run(above.format(0), line)
     kernel.restart()

@@ -2,7 +2,7 @@
 
 from .cupy_streams import follow_cupy
 from .draws import Draws, DrawWatch, advance, judge, renewed, watching
-from .seedings import hearing_seeds, note_earlier_seeds, note_seeds
+from .seedings import hearing_seeds, note_earlier_cells, note_seeds
 
 __all__ = [
     "DrawWatch",
@@ -11,7 +11,7 @@ __all__ = [
     "follow_cupy",
     "hearing_seeds",
     "judge",
-    "note_earlier_seeds",
+    "note_earlier_cells",
     "note_seeds",
     "renewed",
     "watching",

@@ -10,7 +10,7 @@ import operator
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -25,6 +25,7 @@ from .host_streams import NumpyStream, PythonStream
 from .stream import Stream, chosen
 
 _NOT_PLAIN_CODE = re.compile(r"\A\s*%%gpu.*|^\s*%gpu[^\n]*|#[^\n]*", re.MULTILINE | re.DOTALL)
+_PYTHONS_SEED_CALL = re.compile(r"^[^#\n]*(?<![\w.])random\.seed\([^)]", re.MULTILINE)
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Seeding:
     token: str | None = None  # Stands for the last time that it was seeded. None if it never was.
     first_state: bytes = b""  # As it was first seen with this seed.
     last_state: bytes = b""
+    unseeded_state: bytes | None = None  # Before a cell that may seed it for the first time. That would move it.
 
     def renew(self) -> None:
         self.token = os.urandom(4).hex()
@@ -52,10 +54,12 @@ def look_at(key: str, stream: Stream) -> Seeding:
     variable = stream.core if key.startswith(kinds.VARIABLE) else None
     if key not in _seedings() or _seedings()[key].variable is not variable:
         _seedings()[key] = Seeding(variable)
-        if variable is not None and stream.may_hide_seed():
+        if key != kinds.PYTHON and stream.may_hide_seed():
             _seedings()[key].renew()
-    known, shown = _seedings()[key], stream.seed()
-    heard = _heard().pop(key, None)
+    known, shown, heard = _seedings()[key], stream.seed(), _heard().pop(key, None)
+    if heard is not None or (known.unseeded_state is not None and known.unseeded_state != stream.state()):
+        known.unseeded_state = None
+        known.renew()
     if shown is None:
         known.seed = name_of(key, heard) or known.seed
     state = b"" if shown is None else stream.state()
@@ -85,27 +89,23 @@ def go_back(earlier: dict[str, Any], since: dict[str, Any]) -> None:
 
 def note_seeds(source: str, namespace: Mapping[str, Any]) -> bool:
     """Call before each cell. Returns whether its plain code may seed. Declarations and runs are watched instead."""
-    seeded = _seeded_by(source, namespace)
-    for known in seeded:
-        if known.variable is None or known.token is not None:
-            known.renew()
-    return bool(seeded)
-
-
-def note_earlier_seeds(source: str, namespace: Mapping[str, Any]) -> bool:
-    """The same for all the cells so far, when the extension is loaded. After a reload they are no news."""
-    seeded = _seeded_by(source, namespace)
-    for known in seeded:
-        if known.variable is None and known.token is None:
-            known.renew()
-    return bool(seeded)
-
-
-def _seeded_by(source: str, namespace: Mapping[str, Any]) -> list[Seeding]:
-    for key, stream in kinds.global_streams().items():
-        look_at(key, stream)
     calls = [name for name in _names_called(_NOT_PLAIN_CODE.sub("", source), namespace) if "seed" in name.lower()]
-    return [known for key, known in _seedings().items() if any(_may_seed(name, key) for name in calls)]
+    for key, stream in kinds.global_streams().items():
+        known = look_at(key, stream)
+        is_suspect = known.token is None and any(_may_seed(name, key, namespace) for name in calls)
+        known.unseeded_state = stream.state() if is_suspect else None
+    for key, known in _seedings().items():
+        if known.token is not None and any(_may_seed(name, key, namespace) for name in calls):
+            known.renew()
+    return bool(calls)
+
+
+def note_earlier_cells(cells: Iterable[str]) -> None:
+    """Call when the extension is loaded. Unlike NumPy's, Python's generator does not show that it was ever seeded."""
+    stream = kinds.global_streams().get(kinds.PYTHON)
+    known = stream and look_at(kinds.PYTHON, stream)
+    if known and known.token is None and any(map(_PYTHONS_SEED_CALL.search, cells)):
+        known.renew()
 
 
 def name_of(key: str, seed: Any) -> str | None:
@@ -139,8 +139,12 @@ def _names_called(source: str, namespace: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def _may_seed(function: str, key: str) -> bool:
-    """`manual_seed` is PyTorch's, `seed` is the others', and `set_seed` or `seed_everything` may seed any."""
-    if key.startswith(kinds.VARIABLE) or not (function == "seed" or function.startswith("manual_seed")):
+def _may_seed(function: str, key: str, namespace: Mapping[str, Any]) -> bool:
+    """Whether this call could seed that generator unheard. `set_seed` or `seed_everything` may seed any."""
+    if key.startswith(kinds.VARIABLE):
         return True
-    return key.startswith(kinds.TORCH) != (function == "seed")
+    if function.startswith("manual_seed"):
+        return key.startswith(kinds.TORCH)
+    if function == "seed":  # Only a function that was imported by that name gets past `hearing_seeds`.
+        return key.startswith(kinds.CUPY) or (callable(namespace.get("seed")) and not key.startswith(kinds.TORCH))
+    return True
