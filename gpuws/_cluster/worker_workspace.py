@@ -26,7 +26,7 @@ def running_worker() -> Any:
 
 
 def has_own_process(worker: Any) -> bool:
-    return not worker.address.startswith("inproc") and the_runtime().store.keeper.kernel is None
+    return not worker.address.startswith("inproc") and the_runtime().store.keeper.choice.kernel is None
 
 
 def _starter(worker: Any) -> str:
@@ -48,6 +48,6 @@ def join(worker: Any) -> None:
         name = "" if "://" in str(worker.name) else f" {worker.name!s:.100}"
         card = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
         place = f" on device {card}" if card and not name else ""
-        runtime.store.keeper.set_process_identity(f"Dask worker {worker.nanny or worker.address}")
+        runtime.store.keeper.choice.process_identity = f"Dask worker {worker.nanny or worker.address}"
         runtime.settings.name = f"worker{name}{place} of {runtime.settings.name or _starter(worker):.800}"
         lasting_state()[_NAMED] = True

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 
 from .._keeper import protocol
 from .._keeper.client import PATIENCE_SECONDS, Client, Disconnected, Exchange, Reply
@@ -22,9 +22,9 @@ from .dump_plan import dump_plan
 from .entry import Entry
 from .keeper_copy import BATCH_NAMES, Batch, KeeperCopy, can_send
 from .ledger import Ledger
-from .lending import Lending, Loan
+from .lending import Lending
 from .notices import Notices
-from .ownership import Kernel, Label, WorkspaceChoice
+from .ownership import Kernel, WorkspaceChoice
 from .settings import WorkspaceSettings
 
 _FIRST_RETRY_SECONDS = 0.5
@@ -54,8 +54,8 @@ class KeeperLink:
         self._backend = backend
         self._notices = notices
         self._on_leaving = on_leaving
-        self._choice = WorkspaceChoice(settings, self._request, self._say_once)
-        self._lending = Lending(ledger)
+        self.choice = WorkspaceChoice(settings, self._request, self._say_once)
+        self.lending = Lending(ledger)
         self._name: str | None = None  # The name that the keeper granted, while connected.
         self._client = Client()
         self._copy = KeeperCopy(ledger)
@@ -85,34 +85,17 @@ class KeeperLink:
         """None if the workspace has no keeper."""
         if self._has_ended or sys.platform != "linux" or not self._settings.linger or not self._settings.shareable:
             return None
-        return self._choice.name()
+        return self.choice.name()
 
     def wants_to_open(self) -> bool:
         return self._name is None and self._wanted_name() is not None
 
-    @property
-    def label(self) -> Label | None:
-        """Which notebook the workspace belongs to, unless the user has named it."""
-        return self._choice.label()
-
-    @property
-    def owner(self) -> str:
-        return self._choice.owner()
-
-    @property
-    def kernel(self) -> Kernel | None:
-        return self._choice.kernel
-
     def set_kernel(self, kernel: Kernel) -> None:
         with self._lock.held():
-            earlier = self.kernel
-            self._choice.set_kernel(kernel)
+            earlier = self.choice.kernel
+            self.choice.set_kernel(kernel)
             if earlier is not None:
                 self.reopen()
-
-    def set_process_identity(self, identity: str) -> None:
-        """For a process whose command line does not tell it from others that ask for the same workspace."""
-        self._choice.process_identity = identity
 
     # What the keeper has.
 
@@ -154,26 +137,12 @@ class KeeperLink:
     def check_clocks(self) -> None:
         self._next_expiry = 0.0
 
-    # What other processes have attached.
-
     def hear_of_loans(self) -> None:
         with self._lock.held():
             if self._name is not None and self._exchange is None and not self._has_ended:
                 with contextlib.suppress(Disconnected, ProtocolError, OSError):  # The next `tick` meets it again.
                     self._client.listen()
-            self._lending.hear(self._client.events)
-
-    def loans(self) -> list[Loan]:
-        return self._lending.loans()
-
-    def left_behind(self) -> dict[str, list[Message]]:
-        """By an entry's id, the blocks whose pages its readers have and the workspace no longer does."""
-        with self._lock.held():
-            return self._lending.left_behind()
-
-    def were_ever_lent(self, blocks: Iterable[Block]) -> bool:
-        """Whether a reader may have these mapped. That is certain only of blocks that the keeper has let go."""
-        return self._lending.were_ever_lent(blocks)
+            self.lending.hear(self._client.events)
 
     # Keeping in step.
 
@@ -200,7 +169,7 @@ class KeeperLink:
 
     def _has_new_terms(self) -> bool:
         settings = self._settings
-        if self._labelling != self._choice.labelling():
+        if self._labelling != self.choice.labelling():
             return True
         return self._linger != settings.linger or self._dump_terms != (settings.dump_dir, settings.dump_days)
 
@@ -247,7 +216,7 @@ class KeeperLink:
 
     def _disconnect(self) -> None:
         self.hear_of_loans()
-        self._lending.forget()
+        self.lending.forget()
         self._client.close()
         self._name = self._exchange = self._dump_terms = None
         self._labelling = {}
@@ -257,7 +226,7 @@ class KeeperLink:
     def _request(self, message: Message) -> Exchange[Reply]:
         reply = yield from self._client.request(message)
         self._is_stalled = False
-        self._lending.hear(self._client.events)  # Before the memory that this request let go is used again.
+        self.lending.hear(self._client.events)  # Before the memory that this request let go is used again.
         return reply
 
     def _in_memory(self) -> list[Entry]:
@@ -276,11 +245,11 @@ class KeeperLink:
 
     @property
     def _exit_note(self) -> int | None:
-        return None if self._choice.kernel is None else self._choice.kernel.exit_note
+        return None if self.choice.kernel is None else self.choice.kernel.exit_note
 
     def _open(self) -> Exchange[None]:
         self._linger = self._settings.linger
-        held = yield from self._choice.open(self._linger)
+        held = yield from self.choice.open(self._linger)
         if self._exit_note is not None and "exit_note" in self._client.features:
             yield from self._client.send({"op": "exit_note"}, os.dup(self._exit_note))
         attachments = {}
@@ -313,13 +282,13 @@ class KeeperLink:
             self.sync()
 
     def _commit(self) -> Exchange[None]:
-        copy, labelling = self._copy, self._choice.labelling()
+        copy, labelling = self._copy, self.choice.labelling()
         batch = copy.next_batch()
         moves = yield from self._send_blocks(batch)
         self._linger = self._settings.linger or self._linger
         commit = {"op": "commit", "put": batch.put, "drop": batch.drop, "linger": self._linger}
         if self._dump_terms != (terms := (self._settings.dump_dir, self._settings.dump_days)):
-            self._dump_terms, commit["dump"] = terms, dump_plan(self._settings, self._choice.owner())
+            self._dump_terms, commit["dump"] = terms, dump_plan(self._settings, self.choice.owner())
         if self._labelling != labelling:
             self._labelling = labelling
             commit |= labelling
@@ -379,13 +348,13 @@ class KeeperLink:
                 self.sync()
         elif self.problem is not None:
             self.sync()
-        self._choice.follow_notebook()
-        if self._name is not None and self._labelling != self._choice.labelling():
+        self.choice.follow_notebook()
+        if self._name is not None and self._labelling != self.choice.labelling():
             self.sync()
         if self._exit_note is not None:
             with contextlib.suppress(OSError):  # A child that was ended just as it was forked may have written to it.
                 os.ftruncate(self._exit_note, 0)
-        self._lending.hear(self._client.events)
+        self.lending.hear(self._client.events)
         keys = {key for event in self._client.events for key in event.get("free", ())}
         self._client.events.clear()
         self._free_waiting([*self._copy.give_up(keys), *self._expired_names()])
@@ -406,7 +375,7 @@ class KeeperLink:
 
     def _leave(self, names: list[str]) -> Exchange[None]:
         yield from self._exchange or ()
-        while self._copy.is_behind() or (self._has_ended and self._labelling != self._choice.labelling()):
+        while self._copy.is_behind() or (self._has_ended and self._labelling != self.choice.labelling()):
             yield from self._commit()
         keys = list(filter(None, map(self._copy.keys.get, names)))
         for start in range(0, len(keys), BATCH_NAMES):
@@ -444,7 +413,7 @@ class KeeperLink:
             self._lock.bare.release()  # Whoever had it is not stuck.
             with self._lock.held():
                 self._has_ended = True
-                self._choice.follow_notebook()
+                self.choice.follow_notebook()
                 self._hang_up([], deliberate=not self._backend.fatal_error())
 
     def leave_to_parent(self) -> None:

@@ -1,4 +1,7 @@
-"""What an owner knows of the processes that have attached its entries. Callers hold the store's lock."""
+"""What an owner knows of the processes that have attached its entries.
+
+Whoever tells it of a change holds the store's lock.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -84,14 +87,16 @@ class Lending:
         return list(self._loans.values())
 
     def were_ever_lent(self, blocks: Iterable[Block]) -> bool:
+        """Whether a reader may have these mapped. That is certain only of blocks that the keeper has let go."""
         return any(block.id in self._ever_lent for block in blocks)
 
     def left_behind(self) -> dict[str, list[Message]]:
         """For each loan's entry, the blocks whose pages readers still have and the workspace does not."""
         found: dict[str, list[Message]] = {}
-        for loan_id, loan in self._loans.items():
-            for facts in loan.blocks:
-                block, moves = self._heap.blocks.get(facts["id"]), self._moves[loan_id].get(facts["id"], 0)
-                if block is None or block.parked != facts["parked"] or block.moves != moves:
-                    found.setdefault(loan.entry_id or "", []).append(facts)
+        with self._ledger.lock.held():
+            for loan_id, loan in self._loans.items():
+                for facts in loan.blocks:
+                    block, moves = self._heap.blocks.get(facts["id"]), self._moves[loan_id].get(facts["id"], 0)
+                    if block is None or block.parked != facts["parked"] or block.moves != moves:
+                        found.setdefault(loan.entry_id or "", []).append(facts)
         return found

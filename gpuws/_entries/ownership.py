@@ -165,7 +165,7 @@ class WorkspaceChoice:
 
     def __init__(self, settings: WorkspaceSettings, request: Request, say_once: Callable[[str], None]) -> None:
         self.kernel: Kernel | None = None
-        self.process_identity: str | None = None
+        self.process_identity: str | None = None  # For a process that its command line does not tell from others.
         self._settings = settings
         self._request = request
         self._say_once = say_once

@@ -59,7 +59,7 @@ class Parking:
         cards = self._backend().cards if device is None else (self._backend().cards[device],)
         wanted_at: dict[Block, float] = {}
         # A reader would keep the pages taken, so parking what is attached makes no room.
-        lent = {block["id"] for loan in self._store.keeper.loans() for block in loan.blocks}
+        lent = {block["id"] for loan in self._store.keeper.lending.loans() for block in loan.blocks}
         spare |= {block for block in self._blocks.all() if block.id in lent}
         for entry in [*self._store.checkpoints(), *self._store.entries()]:
             moment = -1.0 if entry.checkpoint else 0.0 if entry.is_waiting else entry.last_use.moment

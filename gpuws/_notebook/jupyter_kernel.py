@@ -69,7 +69,7 @@ def _kernel(connection_file: str, notebook: NotebookFile | None, namespace: dict
 
 def learn_notebook(runtime: Runtime, namespace: dict[str, Any]) -> bool:
     """VS Code names its notebook only after a profile has loaded the extension. True if that has just happened."""
-    kernel = runtime.store.keeper.kernel
+    kernel = runtime.store.keeper.choice.kernel
     if kernel is None or kernel.notebook is not None or not (notebook := front_ends.notebook_in_vs_code(namespace)):
         return False
     runtime.store.keeper.set_kernel(_kernel(kernel.connection_file, notebook, namespace))
@@ -78,6 +78,6 @@ def learn_notebook(runtime: Runtime, namespace: dict[str, Any]) -> bool:
 
 def expect_crash(runtime: Runtime) -> None:
     """After a fatal CUDA error a restart must rescue everything, however it is done."""
-    kernel = runtime.store.keeper.kernel
+    kernel = runtime.store.keeper.choice.kernel
     if kernel is not None and kernel.exit_note is not None:
         exit_note.disarm(kernel.exit_note)

@@ -135,7 +135,9 @@ class Attacher:
     def _reader_name(self) -> str | None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         keeper = self._store.keeper
-        return keeper.workspace_name if keeper.kernel or not isinstance(script, str) else os.path.basename(script)
+        return (
+            keeper.workspace_name if keeper.choice.kernel or not isinstance(script, str) else os.path.basename(script)
+        )
 
     def _mapped(self, borrowing: Borrowing) -> list[Member]:
         """The entry's members on this process's own mappings. If they are dropped, so are those."""

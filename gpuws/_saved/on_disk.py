@@ -135,16 +135,16 @@ class WorkOnDisk(Disk):
         self.tend()
 
     def _wanted(self) -> object:
-        return self._settings.dump_dir, self._store.keeper.kernel
+        return self._settings.dump_dir, self._store.keeper.choice.kernel
 
     def _own_notes(self, workspace: str) -> list[Note]:
         keeper = self._store.keeper
         notes = [note for note in find_notes(self._settings) if note.name not in self._seen]
-        own = [note for note in notes if note.belongs_to(workspace, keeper.label)]
-        if keeper.kernel is not None:
+        own = [note for note in notes if note.belongs_to(workspace, keeper.choice.label())]
+        if keeper.choice.kernel is not None:
             return own
         # Scripts that share a name are numbered in the order in which they start, which may be another today.
-        mine = [note for note in notes if note.fields.owner == keeper.owner]
+        mine = [note for note in notes if note.fields.owner == keeper.choice.owner()]
         titles = {*self._titles(), *(title for note in mine for title in note.fields.saved)}
         return [note for note in notes if note in mine or (note in own and titles.isdisjoint(note.fields.saved))]
 
@@ -264,7 +264,7 @@ class WorkOnDisk(Disk):
 
 def offers(settings: WorkspaceSettings, store: Store) -> Iterator[str]:
     """What a notebook should hear of work on disk that cannot be told to be its own or another's."""
-    mine, titles = store.keeper.label, dict[str, list[str]]()
+    mine, titles = store.keeper.choice.label(), dict[str, list[str]]()
     for note in find_notes(settings) if mine is not None and store.keeper.workspace_name else ():
         assert mine is not None
         if note.label and not mine.is_same_notebook(note.label) and mine.may_be_same_notebook(note.label):

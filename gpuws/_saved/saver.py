@@ -151,7 +151,7 @@ class Saver:
             if not owners or not store.keeper.is_up_to_date():  # A stopped keeper would still offer them after a crash.
                 return
             shared = set(spans_of(entry for entry in store.entries_using(owners) if entry.is_current))
-            lent = {block for block in {span.block for span in owners} if store.keeper.were_ever_lent([block])}
+            lent = {block for block in {span.block for span in owners} if store.keeper.lending.were_ever_lent([block])}
             for span, owner in owners.items():
                 if owner is not None and span not in shared and span.block not in lent and self._may_use(span):
                     self._spare[span] = owner

@@ -24,7 +24,7 @@ class LoanInfo:
 
 
 def loans_of(store: Store, entry: Entry) -> list[Loan]:
-    return [loan for loan in store.keeper.loans() if loan.entry_id == entry.id]
+    return [loan for loan in store.keeper.lending.loans() if loan.entry_id == entry.id]
 
 
 def names_of(loans: Iterable[Loan]) -> tuple[str, ...]:
@@ -33,11 +33,13 @@ def names_of(loans: Iterable[Loan]) -> tuple[str, ...]:
 
 def describe_loans(store: Store) -> tuple[LoanInfo, ...]:
     groups: dict[tuple[str | None, str], list[Loan]] = {}
-    for loan in store.keeper.loans():
+    for loan in store.keeper.lending.loans():
         groups.setdefault((loan.entry_id, loan.name), []).append(loan)
     if not groups:
         return ()
-    present = {entry.id for entry in (*store.current(), *store.checkpoints())} - store.keeper.left_behind().keys()
+    present = {
+        entry.id for entry in (*store.current(), *store.checkpoints())
+    } - store.keeper.lending.left_behind().keys()
     return tuple(
         LoanInfo(name, loans[0].checkpoint, loans[0].nbytes, names_of(loans), entry_id not in present)
         for (entry_id, name), loans in groups.items()
@@ -66,7 +68,7 @@ def notes(store: Store) -> list[str]:
 
 
 def bytes_left_behind(store: Store, card: str) -> int:
-    blocks = (block for blocks in store.keeper.left_behind().values() for block in blocks)
+    blocks = (block for blocks in store.keeper.lending.left_behind().values() for block in blocks)
     return sum({b["id"]: b["size"] for b in blocks if b["card"] == card and not b["parked"]}.values())
 
 
