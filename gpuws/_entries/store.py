@@ -83,7 +83,7 @@ class Store(Ledger):
         The methods below do this by themselves. But it copies and may have to make room, so whoever is going to call
         them within a transaction calls this first.
         """
-        if on_disk := [entry for entry in entries if entry is not None and entry in self.on_disk]:
+        if self.on_disk and (on_disk := [entry for entry in entries if entry is not None and entry in self.on_disk]):
             self.disk.load(on_disk)
 
     def map(self, entry: Entry) -> None:
@@ -92,7 +92,9 @@ class Store(Ledger):
             return
         self.load([entry])
         with self.lock.held():
-            unmapped = dict.fromkeys(m.span for m in entry.members if entry.is_waiting and m.held is None)
+            unmapped = dict.fromkeys([m.span for m in entry.members if m.held is None])
+            if not unmapped or not entry.is_waiting:
+                return
             for block in dict.fromkeys(span.block for span in unmapped):
                 if not block.address:
                     self.blocks.map(block, entry.title)
