@@ -85,13 +85,15 @@ def is_library_file(filename: str) -> bool:
 
 
 def file_of(module_name: str) -> str | None:
-    """Extension types name modules that were never imported, so the package answers for them."""
-    module = sys.modules.get(module_name) or sys.modules.get(module_name.partition(".")[0])
+    """The package answers for a module that has none, as `torch.backends` has not, or that was never imported."""
+    module, package = sys.modules.get(module_name), module_name.partition(".")[0]
     attributes = getattr(module, "__dict__", {})
     filename = attributes.get("__file__")
     if filename is None and type(module) is ModuleType:  # A namespace package has only directories.
         filename = next((directory + os.sep for directory in attributes.get("__path__", ())), None)
-    return filename if isinstance(filename, str) else None
+    if isinstance(filename, str):
+        return filename
+    return None if package == module_name else file_of(package)
 
 
 def is_library_module(name: object) -> bool:

@@ -39,6 +39,20 @@ def test_the_users_module_beside_installed_ones_is_still_followed(sh, tmp_path):
     assert list(map(status, said.splitlines())) == ["reused", "rebuilt (mine.make changed)"]
 
 
+def test_a_function_that_makes_settings_is_reused_after_a_restart(lab):
+    require("torch")
+    above = """
+        import torch
+        def make():
+            os.environ['PYTHONHASHSEED'] = '0'; torch.backends.cudnn.deterministic = True
+            return np.ones(3)
+    """
+    kernel = lab.kernel()
+    kernel.run(above, line := "%gpu --keep x = make()")
+    kernel.restart()
+    assert status(kernel.run(PRELUDE, "os.environ['OTHER'] = '1'", above, line)) == "reattached"
+
+
 @pytest.mark.parametrize("read", ["os.environ['ROWS']", "os.environ.get('ROWS', '1')", "os.getenv('ROWS')"])
 def test_a_users_module_depends_on_the_one_environment_variable_that_it_reads(sh, tmp_path, read):
     (tmp_path / "sized.py").write_text(f"import os, sys\ndef make(): return sys.modules['numpy'].ones(int({read}))")

@@ -112,6 +112,8 @@ class _Collector(ast.NodeVisitor):
     def visit_Name(self, node: ast.Name | ast.Attribute | ast.Subscript) -> None:
         if isinstance(node.ctx, ast.Load):
             self.collect(node)
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) in ("os.environ", "environ"):
+            self.visit(node.slice)  # Setting one variable depends on none of the others.
         else:
             self.generic_visit(node)
 
@@ -263,7 +265,10 @@ def _attribute_paths(steps: list[dis.Instruction]) -> list[Read]:
         while (step := next(rest)).opname in ("LOAD_ATTR", "LOAD_METHOD"):
             attributes.append(step.argval)
         is_text = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
-        mapping = _mapping_in(attributes, next(rest), next(rest, step)) if is_text else None
+        first, second = next(rest, step), next(rest, step)
+        if is_text and first.opname == "STORE_SUBSCR" and [root, *attributes][-1] == "environ":
+            continue
+        mapping = _mapping_in(attributes, first, second) if is_text else None
         key = ".".join([root, *attributes]) if mapping is None else f"{'.'.join([root, *mapping])}[{step.argval!r}]"
         path: list[str | ast.expr] = [*attributes] if mapping is None else [*mapping, ast.Constant(step.argval)]
         reads[key] = Read(key, root, tuple(path), "all")
