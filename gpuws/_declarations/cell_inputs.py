@@ -4,11 +4,12 @@ import ast
 import contextlib
 import dis
 from collections.abc import Container, Iterator
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from .._entries.signature import Signature
 from .._memory.backend import Backend
-from .._origins import codes_in
+from .._origins import codes_in, is_library_file
 from .._values import generators
 from .inputs import signatures, syntax
 from .inputs.signatures import Change
@@ -26,12 +27,23 @@ class CellWatch(NamedTuple):
         return self.observation.added_to(self.as_found, is_cell=True)
 
 
+class Code(NamedTuple):
+    """What a cell may run."""
+
+    definitions: list[object]  # Functions, classes and modules.
+    codes: list[CodeType]  # Its own, and that of the user's functions.
+
+    def names(self) -> set[str]:
+        """The globals and attributes that any of it names."""
+        return {name for code in self.codes for name in code.co_names}
+
+
 class CellInputs:
     """`source` is plain Python. All methods of the user's classes count, as watching them would slow the cell."""
 
     def __init__(self, source: str, namespace: dict[str, Any], backend: Backend) -> None:
         tree = ast.parse(source)
-        code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        self._code = code = compile(tree, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
         self.text = without_docstrings(source)
         self._reads, self._namespace, self._backend = syntax.of_statements(tree, code), namespace, backend
         self.reads = self._reads.globals  # The globals that it may read before it binds them.
@@ -56,6 +68,13 @@ class CellInputs:
         """Those that it reaches now, through the notebook's functions too."""
         with self._survey() as survey:
             return set(map(root_of, survey.inputs)) & self._namespace.keys()
+
+    def code(self) -> Code:
+        with self._survey() as survey:
+            definitions = [each for reading in survey.readings.values() for each in reading.definitions()]
+        functions = {each.__code__ for each in definitions if type(each) is FunctionType}
+        own = [self._code, *(code for code in functions if not is_library_file(code.co_filename))]
+        return Code(definitions, [inner for code in own for inner in codes_in(code)])
 
     def generators(self) -> dict[str, object]:
         with self._survey() as survey:

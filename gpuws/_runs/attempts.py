@@ -21,6 +21,7 @@ from .._entries.entry import Checkpoint, Entry
 from .._entries.signature import Signature
 from .._errors import Error
 from .._saved.checkpoints import Checkpoints
+from .outputs import Stamp
 
 PREFIX = "~run "
 VERSION = 1
@@ -38,6 +39,7 @@ class Left(Struct):
     random_state: dict[str, Any]
     earlier_random_state: dict[str, Any]  # Just before that. A generator that it does not use may have another seed.
     not_its_own: list[str] = []  # The inputs that something else had changed by then, by their labels.
+    new_parts: dict[str, str] = {}  # The fingerprints of those that its last save names.
 
 
 class Start(Struct):
@@ -47,6 +49,8 @@ class Start(Struct):
     left: Left | None = None
     is_accepted: bool = False  # The next execution takes it as it is.
     signature: dict[str, Any] | None = None  # If set, it takes the place of that of the saves so far.
+    outputs: dict[str, Stamp] | None = None  # Likewise.
+    ended: float | None = None  # When its last execution did, unless that was by a crash.
     process: int | None = None  # The one that is executing the cell, or that died doing so.
     version: int = VERSION
 
@@ -59,11 +63,13 @@ class Save(Struct):
     changed: list[str] = []  # So are the variables whose digests differ from `baseline`, or are not in it.
     baseline: dict[str, str] = {}
     no_inputs: list[str] = []  # The cell has bound these without reading them.
+    new_parts: list[str] = []  # The attributes and settings that it has added to what was there before.
     random_state: dict[str, Any] = {}  # Of the generators that it has moved.
     remade: list[int] = []  # The statements that make its loggers, files and progress bars.
     marks: dict[str, int] = {}  # The positions of files and progress bars.
     headers: list[str] = []  # The labels of those checkpoints that it needs.
     left_out: list[str] = []  # What could not be saved at the end.
+    outputs: dict[str, Stamp] = {}  # The files that it has written.
     output: list[dict[str, Any]] = []
     version: int = VERSION
 
@@ -124,6 +130,12 @@ class Attempt:
         newest = self.newest
         assert newest is not None
         return Signature.from_json(self.start.signature or newest.signature)
+
+    @property
+    def outputs(self) -> dict[str, Stamp]:
+        if (accepted := self.start.outputs) is not None:
+            return accepted
+        return newest.outputs if (newest := self.newest) else {}
 
     @property
     def is_finished(self) -> bool:

@@ -81,7 +81,8 @@ class Changes:
         applied = [name for name in may_be_applied if now.get(name) != found[name] or name in rebound]
         entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
         digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
-        left = Left(now, digests, rebound, left_signature, seedings.moment(), random_state)
+        new_parts = self._variables.fingerprints(last.new_parts if (last := attempt.last) else ())
+        left = Left(now, digests, rebound, left_signature, seedings.moment(), random_state, new_parts=new_parts)
         attempt.update(left=left, applied=applied, order=order)
 
     def apply(self, attempt: Attempt, way: WayBack, inputs: CellInputs, names: Iterable[str] | None) -> None:
@@ -166,13 +167,19 @@ class Changes:
         held = [
             take_place_of(saved[name], value, is_equal=False) for name, value in lists.items() if is_built_in(value)
         ]
-        self._variables.namespace.update(self._variables.originals.of(attempt.name, rebound.intersection(names)))
+        self._variables.bind(self._variables.originals.of(attempt.name, rebound.intersection(names)))
         self._variables.put_back(attempt.label("start"), names)
         del held
         if start.left is not None:
+            self._take_away_new_parts(attempt, start.left)
             seedings.go_back(start.left.earlier_random_state, since=start.left.random_state)
         if still := [name for name in start.applied if not self._waits(attempt, name)]:
             attempt.update(applied=[name for name in start.applied if name not in still])
+
+    def _take_away_new_parts(self, attempt: Attempt, left: Left) -> None:
+        """Unlike a new variable, a new attribute would count as an edit to its class."""
+        now = self._variables.fingerprints(left.new_parts)
+        self._variables.unbind(name for name in now if now[name] == left.new_parts[name])
 
     def _waits(self, attempt: Attempt, name: str) -> bool:
         entry = self._entry_from(attempt, name)

@@ -1,5 +1,7 @@
 """Deciding whether a run goes on, is shown again, starts over or asks."""
 
+import math
+import os
 import time
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ from .._declarations.inputs import signatures
 from .._declarations.inputs.signatures import Change
 from .._errors import Error
 from .._saved.checkpoints import Checkpoints
+from . import outputs
 from .attempts import Attempt, all_attempts
 from .changes import Changes, SinceLeft
 from .variables import Variables, is_atom
@@ -46,10 +49,11 @@ class Chooser:
         differences = {}
         for attempt in (each for each in attempts if each.newest is not None):
             excuses = since_left if attempt is current else SinceLeft(attempt, inputs)
-            if not (found := self._differences(attempt, inputs, excuses, set())):
+            found, files = self._differences(attempt, inputs, excuses, set()), self._changed_outputs(attempt)
+            if not found and not files:
                 return Choice(attempt)
-            differences[attempt] = found
-        for attempt in (each for each in differences if not each.is_finished):
+            differences[attempt] = found + files
+        for attempt in (each for each in differences if _needs_answer(each, differences[each], each is current)):
             if holders.as_left and current.newest is not None:
                 self._variables.originals.remember(name, self._variables.values(holders.as_left))
                 self._changes.put_back(current, holders.as_left)
@@ -75,6 +79,10 @@ class Chooser:
             found += [] if change.kind == "unchecked" or is_known or is_its_own else [change]
         return found
 
+    def _changed_outputs(self, attempt: Attempt) -> list[Change]:
+        own_until = -math.inf if attempt.is_finished else attempt.start.ended or self._variables.session_start
+        return [Change(os.path.basename(path), "output") for path in outputs.changed(attempt.outputs, own_until)]
+
     def _question(self, attempt: Attempt, changes: list[Change]) -> Error:
         name, newest = attempt.name, attempt.newest
         assert newest is not None
@@ -85,6 +93,8 @@ class Chooser:
         entries = filter(None, map(self._variables.entry_of, values))
         if kept := [entry.name for entry in entries if entry.kept and attempt.began_with(entry)]:
             hint += f" If a cell above changes {kept[0]} each time, make that a part of its declaration."
+        if any(change.kind == "output" for change in changes):
+            hint += " The files that it wrote are not written again, so other cells should leave them as they are."
         return Error(
             f"The run {name} {state}, and {signatures.describe(changes)} since.{hint} Run one of these once, and then "
             "this again:\n"
@@ -95,3 +105,8 @@ class Chooser:
     def _is_as_ever(self, attempt: Attempt, name: str) -> bool:
         entry = self._variables.entry_of(name)
         return bool(entry and entry.kept) or self._changes.is_same_object(attempt, name)
+
+
+def _needs_answer(attempt: Attempt, changes: list[Change], is_current: bool) -> bool:
+    """Nobody who has only tidied up a run's files expects it to start over."""
+    return not attempt.is_finished or (is_current and changes[0].kind == "output")

@@ -122,7 +122,8 @@ class Execution:
             return None
         with self._refusing():
             inputs = self._variables.inputs(self._cell.header_text(number))
-            values, generators = self._variables.values(inputs.variables()), inputs.generators()
+            parts = self._saves.selection.parts.reached_by(inputs, self._saves.selection.definitions.values())
+            values, generators = self._variables.values(inputs.variables() | parts), inputs.generators()
             positions = {name: obstacles.position_of(value) for name, value in values.items()}
             first = Header(
                 names=sorted(values),
@@ -242,6 +243,8 @@ class Execution:
                 obstacle = (
                     f"{name} has a graph that a save would cut off. Unless it is needed, use .detach() or no_grad"
                 )
+            elif obstacles.is_uncommitted(value):
+                obstacle = f"{name} has changes that a crash would roll back. Commit them in each iteration"
         # An inner loop may well build one graph, as long as the loop round it can be saved.
         if obstacle and len(self._cell.loops_round(loop)) == 1 and obstacle not in self._said:
             self._said.add(obstacle)
@@ -300,7 +303,8 @@ class Execution:
         self.dues[:] = [0.0] * len(self.dues)
         label, path = self._attempt.label(f"trainer {number}"), None
         if state := self._variables.put_back(label, (), [TRAINER]).get(TRAINER):
-            path = trainers.write_checkpoint(trainer, state, self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+            hidden = tempfile.TemporaryDirectory(prefix=".gpuws")  # So that it is no result of the run's.
+            path = trainers.write_checkpoint(trainer, state, self._cleanup.enter_context(hidden))
         elif was_used:
             raise Error(
                 "The run starts over, but this trainer has trained in it already, and its optimizer and counters "

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from .._declarations.inputs import syntax
 from .._errors import Error, suggestion
 from .._origins import library_class
 from .._values.adapters import modules, tensors
@@ -83,6 +84,18 @@ def refuse_cudnn_dropout(values: Mapping[str, Any]) -> None:
                 )
 
 
+def refuse_numbas_draws(definitions: Iterable[Any]) -> None:
+    compiled = library_class("numba.core.dispatcher", "Dispatcher")
+    for function in (each.py_func for each in definitions if issubclass(type(each), compiled)):
+        for read in syntax.of_function(function.__code__, None).paths:
+            root = function.__globals__.get(read.root)
+            if inspect.ismodule(root) and "random" in (root.__name__.rpartition(".")[2], *read.steps[:1]):
+                raise Error(
+                    f"{function.__name__} draws from Numba's own random generator, whose state cannot be saved. Make "
+                    "one with np.random.default_rng(seed), and pass it to the function."
+                )
+
+
 def has_live_handle(value: Any) -> bool:
     """A handle that is stored apart from its module comes back unable to remove its hook."""
     handles = (
@@ -100,6 +113,15 @@ def holds_graph(value: Any) -> bool:
         if any(_is_unspent(item.grad_fn) for item in level if tensors.is_tensor(item) and item.grad_fn is not None):
             return True
         level = [part for item in level for part in _near_parts(item)]
+    return False
+
+
+def is_uncommitted(value: Any) -> bool:
+    connection = value.connection if type(value) is library_class("sqlite3", "Cursor") else value
+    if not issubclass(type(connection), library_class("sqlite3", "Connection")):
+        return False
+    with contextlib.suppress(sys.modules["sqlite3"].ProgrammingError):  # It has been closed.
+        return bool(connection.in_transaction)
     return False
 
 

@@ -108,7 +108,9 @@ class Runner:
         signature: Signature | None,
     ) -> object:
         applied = list(attempt.start.fingerprints)
-        attempt.update(applied=applied, left=None, order=time.time(), is_accepted=False, process=os.getpid())
+        attempt.update(
+            applied=applied, left=None, order=time.time(), is_accepted=False, ended=None, process=os.getpid()
+        )
         self._changes.forget_handing_back(selection.found)
         budget, backend, drawn = self._settings.checkpoint_budget, self._backend(), seedings.moment()
 
@@ -128,7 +130,7 @@ class Runner:
                 self.running = None
                 saves.close()
                 if self._checkpoints.can_wait():
-                    attempt.update(process=None)
+                    attempt.update(process=None, ended=time.time())
                     afterwards.callback(note_applied, watch.signature())
 
     def _show_again(self, attempt: Attempt, last: Save, way: WayBack, inputs: CellInputs, console: Console) -> None:

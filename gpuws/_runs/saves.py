@@ -13,7 +13,7 @@ from .._saved.checkpoints import Checkpoints
 from .._units import format_list
 from .._values.generators import global_state
 from .._values.skeleton import Unstorable
-from . import obstacles
+from . import obstacles, outputs
 from .attempts import Attempt, Save, as_notes
 from .cell import Cell
 from .pace import Pace
@@ -62,7 +62,7 @@ class Saves:
         self._attempt, self._cell, self._variables, self._watch = attempt, cell, variables, watch
         self._checkpoints, self._backend, self._saver = checkpoints, backend, checkpoints.saver()
         self._earlier = attempt.last or Save(cell.source, "", {})
-        self._needed_headers = self._earlier.headers
+        self._needed_headers, self._outputs = self._earlier.headers, attempt.outputs
         selection.earlier = attempt.changed()
         unchanged = variables.values(set(selection.found) - selection.earlier)
         survey = checkpoints.survey(*variables.choose(unchanged))
@@ -120,11 +120,14 @@ class Saves:
 
     def _record(self, where: str, **fields: Any) -> Save:
         no_inputs = self.selection.no_inputs(is_first=not self._earlier.where, is_finished=where == _END)
+        with self._watch.observation.written_files() as written:
+            self._outputs = outputs.stamps(self._outputs, written | self.selection.mapped_files)
         return Save(
             self._cell.source,
             where,
             self._watch.signature().as_json(),
             no_inputs=sorted(no_inputs.union(self._earlier.no_inputs)),
+            outputs=self._outputs,
             output=self.console.records(),
             **fields,
         )
@@ -144,13 +147,16 @@ class Saves:
     def _write_last(self, values: dict[str, Any], wait: bool, where: str, **fields: Any) -> bool:
         known = {*self.selection.found, *self._cell.deletes}
         gone = known - self._variables.values(known).keys()
-        changed = self.selection.earlier | (self.selection.rebound() & values.keys()) | gone
-        record = self._record(where, changed=sorted(changed), baseline=self._baseline, **fields)
+        # A setting may have had its new value already, from an earlier execution of the cell.
+        bound = (self.selection.rebound() | self.selection.parts.settings) & values.keys()
+        changed = self.selection.earlier | bound | gone
+        new_parts = sorted(self.selection.parts.added(values).union(self._earlier.new_parts))
+        record = self._record(where, changed=sorted(changed), baseline=self._baseline, new_parts=new_parts, **fields)
         if is_saved := self._write("last", values, record, wait):
             self._needed_headers = record.headers
             self._attempt.drop("trainer")
             if self._attempt.start.signature is not None:
-                self._attempt.update(signature=None)
+                self._attempt.update(signature=None, outputs=None)
         return is_saved
 
     def save(self, place: Place, where: str, extras: dict[str, Any], headers: list[str], wait: bool) -> bool:

@@ -1,6 +1,7 @@
 """Choosing what each save of a run takes, and refusing a run that a save would not bring back whole."""
 
 import inspect
+import queue
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ from .._declarations.cell_inputs import CellInputs
 from .._errors import Error
 from .._process import identity
 from .._values.adapters.modules import is_trainer, users_hooks
+from .._values.header import header_of
 from .._values.skeleton import Unstorable, take_apart
 from . import obstacles, trainers
 from .cell import HANDLE, Cell, overwriting_refusal
 from .iterators import can_store, is_bar
 from .originals import is_original
+from .parts import Parts
+from .unsaved import UnsavedWatch
 from .variables import Variables, is_code
 
 _NOT_THE_USERS = (HANDLE, "__warningregistry__")  # Python adds the second when a cell warns.
@@ -50,32 +54,37 @@ class Selection:
         self.bound: dict[str, bool] = {}
         self._unsaved: dict[str, Unstorable] = {}  # The cell may read these, but not change them.
         self._files: dict[str, Any] = {}  # Those within them, by path.
-        read = variables.values(inputs.variables() - cell.own)
-        self.found = list(self._savable(read | variables.values(variables.reached_entries(self._with_parts(read)))))
+        self.mapped_files: set[str] = set()  # The cell can write to these without opening them.
+        obstacles.refuse_numbas_draws((code := inputs.code()).definitions)
+        self.parts = Parts(variables, code, cell.own)
+        read = variables.values((inputs.variables() - cell.own) | self.parts.found)
+        self.found = list(
+            self._savable(read | variables.values(variables.reached_entries(self._opening_trainers(read))))
+        )
         self._reached = {*read, *self.found}
         self._hooks = {name: (identity(each), users_hooks(each)) for name, each in variables.values(self.found).items()}
-        self._watched = variables.inputs("\n".join(self._unsaved))
-        with self._watched.watching() as watch:
-            self._unsaved_as_found = watch.as_found
+        self._watched = UnsavedWatch(variables, self._unsaved)
 
     def _candidates(self) -> dict[str, Any]:
         found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
         return {name: value for name, value in found.items() if name not in _NOT_THE_USERS}
 
-    def _with_parts(self, values: dict[str, Any]) -> dict[str, Any]:
+    def _opening_trainers(self, values: dict[str, Any]) -> dict[str, Any]:
         parts = {f"{name}.{key}": part for name in values for key, part in trainers.parts_of(values[name]).items()}
         return {name: value for name, value in values.items() if not is_trainer(value)} | parts
 
     def _savable(self, values: dict[str, Any]) -> Iterator[str]:
-        for name, value in self._with_parts(values).items():
+        for name, value in self._opening_trainers(values).items():
             if inspect.ismodule(value) or obstacles.is_tool(value):
                 continue
             try:
                 if not self._variables.entry_of(name):
-                    take_apart(value, name)
+                    self.mapped_files.update(header_of(take_apart(value, name).skeleton).writable_files)
                 yield name
             except Unstorable as error:
                 self._unsaved[name] = error.with_traceback(None)
+                if self._cell.loops and isinstance(value, queue.Queue | queue.SimpleQueue):
+                    raise Error(f"{name} is a queue, which cannot be saved. Use a collections.deque.") from None
                 is_read = name in self._cell.reads or name not in self._cell.binds
                 for path, part in obstacles.unsaved_parts(name, value).items() if is_read else ():
                     if obstacles.is_file(part):
@@ -92,15 +101,15 @@ class Selection:
         cell = self._cell
         undefined = cell.binds - self._identities.keys() if is_first else set()
         after_empty_loop = cell.may_read - self.rebound() - self.earlier if is_finished else set()
-        replaced = set(filter(trainers.is_replaced, self.found))
+        replaced = set(filter(trainers.is_replaced, self.found)) - self.parts.found
         return undefined | replaced | (cell.binds - cell.reads - after_empty_loop)
 
     def select(self, place: Place) -> Selected:
-        cell, rebound = self._cell, self.rebound()
+        cell, rebound, parts = self._cell, self.rebound(), self.parts.to_save(self.definitions.values())
         needed = set() if place.loop is None else cell.needed_after(place.loop)
         originals = self._variables.originals.still_held(self._run, rebound)
-        earlier = {name for name in self.earlier if not is_original(name)}
-        every = self._variables.values(sorted(self._reached | rebound | earlier)) | originals
+        known = {name for name in self._reached | self.earlier if not is_original(name) and name not in self.parts}
+        every = self._variables.values(sorted(known | rebound | parts)) | originals
         values, tools = dict[str, Any](), dict[str, Any]()
         for name, value in every.items():
             is_new = name in rebound
@@ -116,7 +125,7 @@ class Selection:
             elif not (obstacles.is_closed(value) or (is_spent and not can_store(value))):
                 values[name] = value
         remade = [self._remaking(name, tools[name], place, needed) for name in tools.keys() & rebound]
-        values |= self._with_parts({name: tool for name, tool in tools.items() if is_trainer(tool)})
+        values |= self._opening_trainers({name: tool for name, tool in tools.items() if is_trainer(tool)})
         return Selected(values, sorted(n for n in remade if n is not None), self._settled(tools, place))
 
     def _remaking(self, name: str, tool: Any, place: Place, needed: set[str]) -> int | None:
@@ -130,6 +139,9 @@ class Selection:
             )
         if obstacles.is_file(tool) and obstacles.is_overwriting(tool):
             raise overwriting_refusal(name)
+        sources = self._variables.values(() if number is None else self._cell.read_when_defined(number))
+        if name not in needed and any(map(obstacles.is_closed, sources.values())):  # As a writer is with its file.
+            return None
         return number
 
     def _settled(self, tools: dict[str, Any], place: Place) -> dict[str, int]:
@@ -149,10 +161,8 @@ class Selection:
         return marks
 
     def changed_but_unsaved(self) -> list[Unstorable]:
-        if not self._unsaved:
-            return []
-        changed = {change.variable for change in self._watched.changes(self._unsaved_as_found) if change.kind == "data"}
-        return [error for name, error in self._unsaved.items() if name in changed - self.rebound()]
+        changed = self._watched.changed() - self.rebound() if self._unsaved else set()
+        return [error for name, error in self._unsaved.items() if name in changed]
 
     def with_other_hooks(self, values: dict[str, Any]) -> list[str]:
         """The variables through which the cell has added or removed hooks. Putting a model back does not redo that."""
@@ -166,6 +176,8 @@ class Selection:
         name = variable_in(error.path)
         if isinstance(self._variables.get(name), Iterator):
             return obstacles.iterator_refusal(name)
+        if name not in self._variables.namespace or is_code(self._variables.get(name)):
+            return Error(f"{error} A run saves all that its cell changes, on your classes and modules too.")
         return Error(
             f"{error} A run saves all that its cell makes or changes, between the iterations of its loops. If it is "
             f"needed only for a moment, use it inside a function, or `del {name}` afterwards."

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from .._declarations.cell_inputs import CellInputs
 from .._saved.checkpoints import Checkpoints
+from . import outputs
 from .attempts import Attempt, Start, as_notes
 from .cell import Cell
 from .saves import no_room
@@ -57,5 +58,6 @@ class Starts:
         missing = attempt.changed() - self._variables.values(start.fingerprints).keys() - set(newest.no_inputs)
         self._variables.put_back(attempt.label("start"), missing)
         signature = inputs.as_it_is_now(attempt.signature, takes_seeds=True)
+        start.outputs = outputs.stamps(attempt.outputs)
         start.signature, start.left, start.is_accepted = signature.as_json(), None, False
         self.save(attempt, {*Selection(attempt.name, cell, self._variables, inputs).found, *start.fingerprints}, start)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .._declarations.cell_inputs import CellInputs
+from .._declarations.cell_inputs import CellInputs, Code
 from .._entries.entry import Entry, Namespace
 from .._entries.reach import reach_from
 from .._entries.recorder import Recorder
@@ -20,7 +20,7 @@ from .._values.digest import fingerprint
 from .._values.header import header_of
 from .._values.reducer import SCALARS
 from .._values.skeleton import Unstorable, take_apart
-from . import trainers
+from . import attributes, process_settings, trainers
 from .cell import Cell
 from .originals import Originals, is_original
 
@@ -35,7 +35,10 @@ class Chosen(NamedTuple):
 
 
 class Variables:
-    """A name such as `trainer.model` stands for a part of a trainer, which is itself never saved."""
+    """A name with a dot stands for a part of something that is itself never saved.
+
+    That is a trainer, as in `trainer.model`; a class, a function or a module; or the process, for its settings.
+    """
 
     def __init__(
         self,
@@ -58,8 +61,12 @@ class Variables:
     def namespace(self) -> Namespace:
         return self._session.namespace or {}
 
-    def inputs(self, source: str) -> CellInputs:
-        return CellInputs(source, self.namespace, self._backend())
+    @property
+    def session_start(self) -> float:
+        return self._session.started
+
+    def inputs(self, source: str, namespace: Namespace | None = None) -> CellInputs:
+        return CellInputs(source, namespace or self.namespace, self._backend())
 
     def inputs_of_cell(self, cell: Cell) -> CellInputs:
         """A variable that the cell may leave as it is counts as read, since later cells get that value."""
@@ -69,11 +76,36 @@ class Variables:
     def get(self, name: str, default: Any = None) -> Any:
         if is_original(name):
             return self.originals.get(name, default)
-        holder, _, part = name.partition(".")
-        value = self.namespace.get(holder, _ABSENT)
-        if value is _ABSENT or not part:
-            return default if value is _ABSENT else value
-        return trainers.parts_of(value).get(part, default)
+        if "." not in name:
+            return self.namespace.get(name, default)
+        if process_settings.is_setting(name):
+            return process_settings.read(name, default)
+        holder, part = attributes.holder_of(name, self.namespace)
+        return (trainers.parts_of(holder) or attributes.fields_of(holder)).get(part, default)
+
+    def bind(self, values: Mapping[str, Any]) -> None:
+        """A part whose holder is not there is passed over."""
+        for name, value in values.items():
+            if "." not in name:
+                self.namespace[name] = value
+            elif process_settings.is_setting(name):
+                process_settings.write(name, value)
+            elif self.get(name, _ABSENT) is not value:
+                holder, part = attributes.holder_of(name, self.namespace)
+                if attributes.is_holder(holder) or trainers.parts_of(holder):
+                    setattr(holder, part, value)
+
+    def unbind(self, names: Iterable[str]) -> None:
+        for name in self.values(names):
+            if "." not in name:
+                del self.namespace[name]
+            elif process_settings.is_setting(name):
+                process_settings.unset(name)
+            elif attributes.is_holder((place := attributes.holder_of(name, self.namespace))[0]):
+                delattr(*place)
+
+    def attributes_of(self, code: Code) -> attributes.Attributes:
+        return attributes.Attributes(code.definitions, code.names(), self.namespace)
 
     def values(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: value for name in names if (value := self.get(name, _ABSENT)) is not _ABSENT}
@@ -131,10 +163,7 @@ class Variables:
                 self._checkpoints.put_back(label, names + extras, random_state=False, alone=True)
         finally:
             others = {name: self.namespace.pop(name) for name in parts + extras if name in self.namespace}
-        for name in (name for name in parts if not is_original(name)):
-            holder, _, part = name.partition(".")
-            if self.get(name, others[name]) is not others[name]:
-                setattr(self.namespace[holder], part, others[name])
+        self.bind({name: others[name] for name in parts if not is_original(name)})
         return others
 
 

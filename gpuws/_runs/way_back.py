@@ -15,7 +15,7 @@ from .._errors import Error
 from .._values.generators import global_state
 from .._values.header import header_of
 from .._values.object_ids import known_id
-from . import obstacles
+from . import obstacles, process_settings
 from .attempts import Attempt, Save
 from .cell import Cell
 from .draws import workers_watched
@@ -81,19 +81,21 @@ class WayBack:
         ran = self._renumbered(variables.put_back(label, (), [DEFINITIONS])[DEFINITIONS])
         added = self._cell.definitions_before(None if self._last.loop is None else self.loop)
         self.definitions = {number: {} for number in added if number not in ran} | ran
+        settings = list(filter(process_settings.is_setting, names))
+        variables.put_back(label, settings)  # An import may depend on them.
         for number in sorted(self.definitions, key=lambda number: not self._cell.is_import(number)):
             atoms = self._still_its_own(self.definitions[number])
             variables.put_back(label, names & self._cell.read_when_defined(number) - atoms.keys())
             with self._bound(atoms):
                 exec(self._cell.compiled_alone(number), variables.namespace)
             self.defined |= variables.values(self._cell.bound_by(number))
+        variables.put_back(label, settings if self.definitions else ())  # Now those of what has been imported.
         stored = variables.put_back(label, names, [HEADERS]).get(HEADERS, {})
         self.headers = self._renumbered({number: Header(**fields) for number, fields in stored.items()})
         self._to_make |= {
             n: None for n, first in self.headers.items() if first.is_again and self._cell.is_assignment(n)
         }
-        for name in names - saved.keys() - self.defined.keys():
-            variables.namespace.pop(name, None)
+        variables.unbind(name for name in names - saved.keys() - self.defined.keys() if not is_original(name))
 
     def _still_its_own(self, atoms: dict[str, Any]) -> dict[str, Any]:
         """A constant that the user has changed, and then accepted the run, keeps its new value."""
@@ -134,9 +136,9 @@ class WayBack:
             names = self._changed.intersection(first.names) | atoms.keys()
             names |= set() if first.copy is None or self._is_accepted else self._attempt.changed_since(first.copy)
             self._rewound = {name: variables.get(name, _ABSENT) for name in names} | self._rewound
-            variables.namespace.update(atoms)
+            variables.bind(atoms)
             if first.copy is not None:
-                variables.namespace.update(self._objects_in(first.copy, names))
+                variables.bind(self._objects_in(first.copy, names))
                 variables.put_back(first.copy, names)
             self._move_tools(first.marks)
             global_state.restore(first.random_state, self.generators(number))
@@ -181,11 +183,8 @@ class WayBack:
 
     def arrive(self) -> None:
         variables, saved = self._variables, self._attempt.saved("last")
-        for name, value in self._rewound.items():
-            if value is _ABSENT:
-                variables.namespace.pop(name, None)
-            else:
-                variables.namespace[name] = value
+        variables.unbind(name for name, value in self._rewound.items() if value is _ABSENT)
+        variables.bind({name: value for name, value in self._rewound.items() if value is not _ABSENT})
         entered = [n for n, first in self.headers.items() if first.is_again and not self._cell.is_assignment(n)]
         targets = {name for number in entered for name in self._cell.bound_again_by(number)} & saved.keys()
         held = [take_place_of(saved[name], variables.get(name), is_equal=False) for name in targets]

@@ -117,10 +117,10 @@ def test_batches_that_are_passed_over_are_not_loaded(forked, lab, workers, most_
     )
     expected = plainly(forked, *cells)
     run_all(forked, *cells, kill_at=22)
-    (lab.directory / "loads").unlink()
+    earlier = len((lab.directory / "loads").read_text())
     run_all(forked, *cells)
     assert forked.value("result()") == expected
-    assert 3 <= len((lab.directory / "loads").read_text()) <= most_loads
+    assert 3 <= len((lab.directory / "loads").read_text()) - earlier <= most_loads
 
 
 def test_cells_above_the_run_see_the_untrained_model_and_edits_there_count(forked):

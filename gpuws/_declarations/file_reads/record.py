@@ -1,8 +1,10 @@
 """Turning what a watch saw into the stamps that an entry records."""
 
 import collections
+import contextlib
 import fnmatch
 import glob
+import itertools
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -32,6 +34,7 @@ _MOST_UNSTEADY = 16
 # inotify does not say who opened a file, and editors, terminals and child processes open these. SQLite's readers write
 # to the last.
 _NOT_READ_AS_DATA = (".ipynb", ".py", ".pyc", ".so", ".log", ".out", "-shm")
+_NO_RESULTS = (*_NOT_READ_AS_DATA, SQLITE_LOG, "-journal")
 _CLOCK_TICK_SECONDS = 0.01
 
 Directories = dict[str, set[str]]  # For each key, the suffixes of the names that count. No suffixes means all.
@@ -41,6 +44,17 @@ def stamps_of(watch: FileWatch, texts: Iterable[str], without_written: bool) -> 
     """Of what has been read so far. `texts` are those in the code and its inputs."""
     with watch.so_far() as seen:
         return _stamps(seen, texts, without_written)
+
+
+@contextlib.contextmanager
+def written_by(watch: FileWatch) -> Iterator[set[str]]:
+    """The absolute paths written so far, but for logs. Within the block, Python may read them unseen."""
+    with watch.so_far() as seen:
+        uses = seen.native.files.items() if seen.native else ()
+        natively = {seen.absolute(path) for path, use in uses if use.was_written and not path.endswith(_NO_RESULTS)}
+        natively -= set(map(seen.absolute, seen.opened))  # A write to one of these was another program's.
+        written = {*itertools.filterfalse(seen.is_ignored, natively), *map(seen.absolute, seen.written | seen.updated)}
+        yield written - set(map(seen.absolute, seen.logs))
 
 
 def _stamps(watch: FileWatch, texts: Iterable[str], without_written: bool) -> dict[str, str]:

@@ -75,6 +75,16 @@ _MACHINERY = (
     "jax._src.compiler.",
     "jax._src.compilation_cache.",
 )
+_LOGGERS = (
+    "logging.",
+    "mlflow.",
+    "tensorboard",
+    "wandb.",
+    *(
+        f"{each}.loggers."
+        for each in ("lightning.fabric", "lightning.pytorch", "lightning_fabric", "pytorch_lightning")
+    ),
+)
 _GLOBBING = ("glob.", "pathlib.glob", "pathlib.rglob")  # The pattern stands for all that these list and look up.
 
 _busy_threads: set[int] = set()  # Stamping and watching raise events of their own.
@@ -88,6 +98,7 @@ class FileWatch:
         self.used: set[str] = set()  # Files that were asked for their size, or that native code may have read.
         self.looked_for: dict[str, str] = {}  # Each with whether it was there.
         self.written: set[str] = set()
+        self.logs: set[str] = set()  # Those of them that a logger wrote.
         self.updated: set[str] = set()  # Opened for both reading and writing.
         self.listed: set[str] = set()
         self.patterns: dict[str, bool] = {}  # Each with whether pathlib matched it.
@@ -172,6 +183,7 @@ class FileWatch:
     def _notice_path(self, event: str, path: str, args: tuple[Any, ...], caller: FrameType | None) -> None:
         if event in ("os.mkdir", "os.rename") or (event == "open" and args[2] & _WRITING):
             self.written.add(path)
+            self.logs.update([path] if self._is_called_by(_LOGGERS, caller) else [])
         elif self._is_called_by(_MACHINERY + _GLOBBING, caller):
             if event == "open":
                 self.opened_by_machinery.add(path)

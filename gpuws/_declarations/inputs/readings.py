@@ -272,6 +272,10 @@ class Reading:
             self._add_definition(definition, task)
         return summary
 
+    def definitions(self) -> Iterable[object]:
+        """The functions, classes and modules that it has come across, and perhaps some other objects."""
+        return self._seen_code.values()
+
     def _is_new(self, definition: object) -> bool:
         is_new = identity(definition) not in self._seen_code
         self._seen_code[identity(definition)] = definition

@@ -20,7 +20,7 @@ class Change(NamedTuple):
     """With a "draw", a clean run would draw other numbers under the same seed. The "unchecked" may be no change."""
 
     label: str
-    kind: Literal["text", "code", "data", "file", "default", "seed", "draw", "unchecked"]
+    kind: Literal["text", "code", "data", "file", "output", "default", "seed", "draw", "unchecked"]
     variable: str = ""  # The one that it is read from.
     is_in_place: bool = False  # That may hold the same object as before.
 
