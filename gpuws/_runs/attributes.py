@@ -4,9 +4,10 @@ Each has a name with a dot, by which it is found again after a restart: `Stats.c
 `utils.py:STEP` or `utils.py:Stats.count` in a module.
 """
 
+import ast
 import inspect
 import sys
-from collections.abc import Container, Iterable, Mapping, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -46,6 +47,19 @@ def _prefix_of(holder: Any) -> str:
     return f"{'' if holder.__module__ == '__main__' else f'{holder.__module__}{_IN_MODULE}'}{holder.__qualname__}."
 
 
+def assigned_by(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[str]:
+    """Those that a plain cell has just given a value, by a statement such as `Stats.count = 0`."""
+    for target in (each for node in tree.body if isinstance(node, ast.Assign) for each in node.targets):
+        match target:
+            case ast.Attribute(ast.Name(variable), attribute) if is_holder(holder := namespace.get(variable)):
+                yield _prefix_of(holder) + attribute
+
+
+def variable_of(name: str) -> str:
+    """The notebook's variable with which it is made anew. For a module's attribute, that is none."""
+    return "" if _IN_MODULE in name else name.partition(".")[0]
+
+
 def _is_data(value: object) -> bool:
     """Methods, properties and whatever was imported are code."""
     is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
@@ -68,8 +82,7 @@ class Attributes:
 
     def forget(self, variables: Container[str]) -> None:
         """The notebook's definitions of these names are about to be made anew."""
-        kept = (prefix for prefix in self._holders if _IN_MODULE in prefix or prefix.partition(".")[0] not in variables)
-        self._holders = {prefix: self._holders[prefix] for prefix in kept}
+        self._holders = {key: holder for key, holder in self._holders.items() if variable_of(key) not in variables}
 
     def holders(self) -> set[int]:
         return set(map(identity, self._holders.values()))

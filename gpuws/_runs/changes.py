@@ -18,6 +18,7 @@ from .._units import as_word, format_list
 from .._values.generators import seedings
 from .._values.header import header_of
 from .._values.object_ids import is_built_in, known_id
+from . import attributes, process_settings
 from .attempts import Attempt, Left, in_order
 from .cell import Cell
 from .variables import Variables, take_place_of
@@ -63,8 +64,9 @@ class Changes:
         self._bound_at |= dict.fromkeys(names, time.time())
 
     def was_bound(self, name: str, since: float, until: float = math.inf) -> bool:
-        """Whether a plain cell last bound it between these times."""
-        return since < self._bound_at.get(name, 0) < until
+        """Whether a plain cell last bound it, or what it is a part of, between these times."""
+        whole = "" if process_settings.is_setting(name) else attributes.variable_of(name)
+        return since < max(self._bound_at.get(name, 0), self._bound_at.get(whole, 0)) < until
 
     def note_declared(self, attempts: list[Attempt], name: str) -> None:
         """An ordinary variable that a run had changed is about to be bound to an entry."""
@@ -72,16 +74,25 @@ class Changes:
             attempt.update(applied=[other for other in attempt.start.applied if other != name])
 
     def note_applied(
-        self, attempt: Attempt, inputs: CellInputs, signature: Signature, order: float, random_state: dict[str, Any]
+        self,
+        attempt: Attempt,
+        inputs: CellInputs,
+        signature: Signature,
+        order: float,
+        random_state: dict[str, Any],
+        added: Iterable[str] = (),
     ) -> None:
-        """The variables are as the run leaves them. `random_state` is as it found that, this time."""
+        """The variables are as the run leaves them. `random_state` is as it found that, this time.
+
+        It may have `added` attributes and settings since its last save.
+        """
         found, may_be_applied = attempt.start.fingerprints, attempt.start.applied
         now = self._variables.fingerprints(found)
         rebound = self._variables.originals.settle(attempt.name, self._variables.values(found))
         applied = [name for name in may_be_applied if now.get(name) != found[name] or name in rebound]
         entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
         digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
-        new_parts = self._variables.fingerprints(last.new_parts if (last := attempt.last) else ())
+        new_parts = self._variables.fingerprints([*added, *(last.new_parts if (last := attempt.last) else ())])
         left = Left(now, digests, rebound, left_signature, seedings.moment(), random_state, new_parts=new_parts)
         attempt.update(left=left, applied=applied, order=order)
 
@@ -179,7 +190,8 @@ class Changes:
     def _take_away_new_parts(self, attempt: Attempt, left: Left) -> None:
         """Unlike a new variable, a new attribute would count as an edit to its class."""
         now = self._variables.fingerprints(left.new_parts)
-        self._variables.unbind(name for name in now if now[name] == left.new_parts[name])
+        own = (name for name in now if now[name] == left.new_parts[name])
+        self._variables.unbind(name for name in own if not self.was_bound(name, attempt.start.order))
 
     def _waits(self, attempt: Attempt, name: str) -> bool:
         entry = self._entry_from(attempt, name)

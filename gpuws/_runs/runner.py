@@ -116,7 +116,8 @@ class Runner:
 
         def note_applied(signature: Signature) -> None:
             with contextlib.suppress(Unstorable):  # It is then treated as after a crash.
-                self._changes.note_applied(attempt, inputs, signature, attempt.start.order, drawn)
+                added = selection.parts.added(selection.parts.to_save(()))
+                self._changes.note_applied(attempt, inputs, signature, attempt.start.order, drawn, added)
 
         # The watch notes the cell's own seedings as it ends, so what the run has left is noted after that.
         with contextlib.ExitStack() as afterwards, inputs.watching(signature) as watch:

@@ -13,6 +13,7 @@ from .._entries.store import Store
 from .._errors import Error
 from .._memory.selection import LazyBackend
 from .._saved.checkpoints import Checkpoints
+from . import attributes
 from .attempts import Attempt, all_attempts, in_order
 from .cell import Cell
 from .changes import Changes
@@ -47,7 +48,9 @@ class Runs:
 
     def note_cell(self, source: str) -> None:
         """Call after each cell that has run to its end, with its text as plain Python."""
-        self._changes.note_bound(flow_of(ast.parse(source).body, loops_run=False).bound)
+        tree = ast.parse(source)
+        self._changes.note_bound(flow_of(tree.body, loops_run=False).bound)
+        self._changes.note_bound(attributes.assigned_by(tree, self._variables.namespace))
 
     def hand_back(self, names: Iterable[str]) -> dict[str, str]:
         """Call before these entries are declared. Returns a note for the status of each that a run had changed."""

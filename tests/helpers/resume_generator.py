@@ -22,6 +22,9 @@ def walk(n, draw):
     for _ in range(n):
         at += int(draw() * 10)
         yield at
+def numbered(n):
+    Tally.n += 1
+    yield from range(Tally.n, Tally.n + n)
 def bump():
     global calls
     calls += 1
@@ -46,10 +49,13 @@ rng = np.random.default_rng({seed})
 data = [3, 1, 4, 1, 5]
 grid = np.arange(6.0)
 view = grid[1:4]
+class Tally:
+    n, items = {start}, []
 """
 BASELINE = "before = (w.copy(), box.n, list(log))"
 BETWEEN = "middle = float(w.sum()) + total + random.random()"
 AFTER = "after = (random.random(), np.random.rand(), rng.random(), len(holder['log']), holder['box'].n, view.sum())"
+AFTER += "\ntally = (Tally.n, list(Tally.items), getattr(Tally, 'last', -1))"
 
 _ITERABLES = (
     "range({n})",
@@ -60,6 +66,7 @@ _ITERABLES = (
     "data[:2] + [k]",
     "{{1: 2, 5: 6}}",
     "counted({n})",
+    "numbered({n})",
     "shuffled(data)",
     "walk({n}, random.random)",
     "walk({n}, rng.random)",
@@ -85,6 +92,8 @@ _STEPS = (
     "grid = grid + 1",
     "data.reverse()",
     "bump()",
+    "Tally.n += {x} % 5; Tally.items.append(Tally.n)",
+    "Tally.last = {x}; Tally.items = Tally.items[-2:]",
     "if {x} % 3 == 0: best = {x}",
     "last = {x}",
     "scratch = [{x}]; total += scratch[0]; del scratch",
