@@ -208,6 +208,15 @@ def take_place_of(saved: Entry, value: object, *, is_equal: bool) -> object:
     return None
 
 
+def was_saved(value: object, saved: Entry) -> bool:
+    """Whether this is the very object that was saved, or has taken its place."""
+    header = header_of(saved.recording.skeleton)
+    if object_ids.is_built_in(value):
+        root = list(header.containers().values())[:1]
+        return any(each is value for each in object_ids.find_containers(root).values())
+    return header.root_node is not None and header.root_node == object_ids.known_id(value)
+
+
 def is_atom(value: object) -> bool:
     """It cannot change, so a reference to it is as good as a copy."""
     return all(map(is_atom, value)) if type(value) is tuple else type(value) in SCALARS

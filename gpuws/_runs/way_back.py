@@ -13,15 +13,13 @@ from typing import Any
 
 from .._errors import Error
 from .._values.generators import global_state
-from .._values.header import header_of
-from .._values.object_ids import known_id
 from . import obstacles, process_settings
 from .attempts import Attempt, Save
 from .cell import Cell
 from .draws import workers_watched
 from .iterators import Loop, OtherItems, Setting, State, is_bar, move_bar
 from .originals import is_original
-from .variables import Variables, take_place_of
+from .variables import Variables, take_place_of, was_saved
 
 DEFINITIONS, HEADERS = "(definitions)", "(headers)"  # They are saved beside the variables.
 
@@ -148,10 +146,7 @@ class WayBack:
         """The header must get the very objects that it had, since it may change them and others may see that."""
         known = [*self._variables.originals.of(self._attempt.name, names).items(), *self._rewound.items()]
         saved = self._attempt.saved(label.removeprefix(self._attempt.label("")))
-        roots = {name: header_of(entry.recording.skeleton).root_node for name, entry in saved.items()}
-        return {
-            name: value for name, value in known if name in names and roots.get(name) and roots[name] == known_id(value)
-        }
+        return {name: value for name, value in known if name in names & saved.keys() and was_saved(value, saved[name])}
 
     def _is_edited(self, number: int) -> bool:
         if not self._is_accepted:

@@ -510,3 +510,18 @@ def test_mistakes_are_reported_before_any_step(sh):
     assert "Give the run another name" in sh.refusal("%%gpu resume x\ntick()")
     assert "takes a Trainer" in sh.refusal("%%gpu resume other\ngpuws.resume(3)")
     assert ticks(sh) == 0
+
+
+def test_a_list_that_a_header_read_and_the_loop_replaced_comes_back_to_its_other_holder(sh):
+    above = "log = []; holder = [log]"
+    cell = """
+        %%gpu resume replacing
+        for i in (n for n in range(len(log), 6)):
+            tick(); log.append(i)
+            if i > 1: log = log[-1:]
+    """
+    sh.run(above)
+    cut_short(sh, cell, at=5)
+    for _ in range(2):
+        sh.run(above, cell)
+        assert sh.value("holder, log") == ([[0, 1, 2]], [5])
