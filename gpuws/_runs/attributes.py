@@ -44,7 +44,8 @@ def fields_of(holder: Any) -> Mapping[str, Any]:
 def _prefix_of(holder: Any) -> str:
     if issubclass(type(holder), ModuleType):
         return f"{holder.__name__}{_IN_MODULE}"
-    return f"{'' if holder.__module__ == '__main__' else f'{holder.__module__}{_IN_MODULE}'}{holder.__qualname__}."
+    module = "" if holder.__module__ == "__main__" else f"{holder.__module__}{_IN_MODULE}"
+    return f"{module}{holder.__qualname__}."
 
 
 def assigned_by(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[str]:
