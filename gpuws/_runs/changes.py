@@ -146,7 +146,9 @@ class Changes:
         return holders
 
     def is_replaced(self, attempt: Attempt, name: str) -> bool:
-        """Whether a plain cell has given the variable another object since the run last made its changes."""
+        """Whether a plain cell or a declaration has given the variable another object since the run's changes."""
+        if (entry := self._variables.entry_of(name)) and entry.origin.signature and not attempt.began_with(entry):
+            return True
         return self.was_bound(name, attempt.start.order) and not self.is_same_object(attempt, name)
 
     def is_same_object(self, attempt: Attempt, name: str) -> bool:
@@ -182,16 +184,16 @@ class Changes:
         self._variables.put_back(attempt.label("start"), names)
         del held
         if start.left is not None:
-            self._take_away_new_parts(attempt, start.left)
+            self._take_away_new_parts(start.left)
             seedings.go_back(start.left.earlier_random_state, since=start.left.random_state)
         if still := [name for name in start.applied if not self._waits(attempt, name)]:
             attempt.update(applied=[name for name in start.applied if name not in still])
 
-    def _take_away_new_parts(self, attempt: Attempt, left: Left) -> None:
+    def _take_away_new_parts(self, left: Left) -> None:
         """Unlike a new variable, a new attribute would count as an edit to its class."""
         now = self._variables.fingerprints(left.new_parts)
         own = (name for name in now if now[name] == left.new_parts[name])
-        self._variables.unbind(name for name in own if not self.was_bound(name, attempt.start.order))
+        self._variables.unbind(name for name in own if not self.was_bound(name, left.moment))
 
     def _waits(self, attempt: Attempt, name: str) -> bool:
         entry = self._entry_from(attempt, name)

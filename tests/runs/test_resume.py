@@ -525,3 +525,9 @@ def test_a_list_that_a_header_read_and_the_loop_replaced_comes_back_to_its_other
     for _ in range(2):
         sh.run(above, cell)
         assert sh.value("holder, log") == ([[0, 1, 2]], [5])
+
+
+def test_restore_does_not_take_a_rebuilt_entry_for_the_runs_result_that_it_equals(sh):
+    above, cell = "%gpu --keep x = np.full(2, {})\ncount = 0", "%%gpu resume adding\nx += 1; count += 1"
+    sh.run(above.format(1), cell, above.format(2), "%gpu restore", cell)
+    assert sh.value("x.tolist(), count") == ([3, 3], 1)

@@ -217,3 +217,9 @@ def test_state_that_cannot_be_saved_is_refused_at_once(sh, above, step, cause):
     sh.run(above)
     assert cause in sh.refusal(LOOP.format("", step))
     assert sh.value("cuts.tick.count") <= 1
+
+
+def test_an_attribute_that_restore_has_added_is_no_edit_to_its_class(sh):
+    above, cell = "class S: pass", LOOP.format("", "S.last = i")
+    assert run_all(sh, above, cell) == 6
+    assert run_all(sh, above, "%gpu restore", cell) == 0
