@@ -146,9 +146,7 @@ class Changes:
         return holders
 
     def is_replaced(self, attempt: Attempt, name: str) -> bool:
-        """Whether a plain cell or a declaration has given the variable another object since the run's changes."""
-        if (entry := self._variables.entry_of(name)) and entry.origin.signature and not attempt.began_with(entry):
-            return True
+        """Whether a plain cell has given the variable another object since the run last made its changes."""
         return self.was_bound(name, attempt.start.order) and not self.is_same_object(attempt, name)
 
     def is_same_object(self, attempt: Attempt, name: str) -> bool:

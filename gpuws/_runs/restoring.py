@@ -75,11 +75,18 @@ class Restoring:
     def _compare(self, attempt: Attempt) -> _Compared:
         start, changed = attempt.start, attempt.changed()
         now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
-        own = (name for name in now if not self._changes.is_replaced(attempt, name))
+        own = (
+            name for name in now if not (self._changes.is_replaced(attempt, name) or self._is_rebuilt(attempt, name))
+        )
         as_left = {name for name in own if left and now[name] == left.fingerprints.get(name)}
         as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
         present = self._variables.values(changed).keys()
         return _Compared(as_found, as_left, now.keys() - as_left - as_found, changed - present, present - now.keys())
+
+    def _is_rebuilt(self, attempt: Attempt, name: str) -> bool:
+        """A declaration may give, by chance, what the run had left."""
+        entry = self._variables.entry_of(name)
+        return bool(entry and entry.origin.signature and not attempt.began_with(entry))
 
     def _apply(self, attempt: Attempt, now: _Compared, wanted: set[str]) -> set[str]:
         """Returns those of the `wanted` variables that the last save has."""
