@@ -50,7 +50,7 @@ class Observation:
         )
 
     def written_files(self) -> contextlib.AbstractContextManager[set[str]]:
-        return file_reads.written_by(self._watches[0]) if self._watches else contextlib.nullcontext(set())
+        return file_reads.written_paths(self._watches[0]) if self._watches else contextlib.nullcontext(set())
 
     def record(self, text: str, after: Survey, taken_in: Set[int]) -> Signature:
         """Of an evaluation. `taken_in` are the identities of the parts of the objects that it gave."""

@@ -75,10 +75,8 @@ class Restoring:
     def _compare(self, attempt: Attempt) -> _Compared:
         start, changed = attempt.start, attempt.changed()
         now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
-        own = (
-            name for name in now if not (self._changes.is_replaced(attempt, name) or self._is_rebuilt(attempt, name))
-        )
-        as_left = {name for name in own if left and now[name] == left.fingerprints.get(name)}
+        foreign = {name for name in now if self._changes.is_replaced(attempt, name) or self._is_rebuilt(attempt, name)}
+        as_left = {name for name in now.keys() - foreign if left and now[name] == left.fingerprints.get(name)}
         as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
         present = self._variables.values(changed).keys()
         return _Compared(as_found, as_left, now.keys() - as_left - as_found, changed - present, present - now.keys())

@@ -146,7 +146,8 @@ class WayBack:
         """The header must get the very objects that it had, since it may change them and others may see that."""
         known = [*self._variables.originals.of(self._attempt.name, names).items(), *self._rewound.items()]
         saved = self._attempt.saved(label.removeprefix(self._attempt.label("")))
-        return {name: value for name, value in known if name in names & saved.keys() and was_saved(value, saved[name])}
+        wanted = names & saved.keys()
+        return {name: value for name, value in known if name in wanted and was_saved(value, saved[name])}
 
     def _is_edited(self, number: int) -> bool:
         if not self._is_accepted:

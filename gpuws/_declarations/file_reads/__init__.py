@@ -9,7 +9,7 @@ library prepares its path for native code.
 """
 
 from .native_reads import sees_native_reads
-from .record import stamps_of, watched_stamps, written_by
+from .record import stamps_of, watched_stamps, written_paths
 from .watch import FileWatch, count_as_read, files_behind, is_watching, tidy, watching
 
 __all__ = [
@@ -22,5 +22,5 @@ __all__ = [
     "tidy",
     "watched_stamps",
     "watching",
-    "written_by",
+    "written_paths",
 ]

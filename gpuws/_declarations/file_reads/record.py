@@ -47,7 +47,7 @@ def stamps_of(watch: FileWatch, texts: Iterable[str], without_written: bool) -> 
 
 
 @contextlib.contextmanager
-def written_by(watch: FileWatch) -> Iterator[set[str]]:
+def written_paths(watch: FileWatch) -> Iterator[set[str]]:
     """The absolute paths written so far, but for logs. Within the block, Python may read them unseen."""
     with watch.so_far() as seen:
         uses = seen.native.files.items() if seen.native else ()
