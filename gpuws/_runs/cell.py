@@ -79,14 +79,15 @@ class Cell:
         self._places: dict[ast.stmt, _Place] = {}
         self._number_block(self._tree.body, None)
         self._numbers = {node: number for number, node in enumerate(self.statements)}
-        self.loops = [n for n, node in enumerate(self.statements) if isinstance(node, _LOOPS) and self._is_open(node)]
+        all_loops = [number for number, node in enumerate(self.statements) if isinstance(node, _LOOPS)]
+        self.loops = [number for number in all_loops if self._is_open(self.statements[number])]
         self._headers = {header for loop in self.loops for header in self.headers_of(loop)}
         self.body = self._tree.body
         self.binds = set(names_bound(self._tree.body))
         self.deletes = {n.id for n in ast.walk(self._tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Del)}
-        withs = (number for number in range(len(self.statements)) if self.is_with(number))
+        every_header = set(filter(self.is_with, range(len(self.statements)))).union(*map(self.headers_of, all_loops))
         # They serve one statement.
-        self.temporaries = {name for number in {*withs, *self._headers} for name in self.bound_again_by(number)}
+        self.temporaries = {name for number in every_header for name in self.bound_again_by(number)}
         # What these held before the cell cannot matter. For the second set, that is so unless a loop is empty.
         self.surely_own, self.own = (self._own(loops_run) for loops_run in (False, True))
         self.reads, self.may_read = (flow_of(self.body, loops_run=loops_run).reads for loops_run in (True, False))
@@ -215,13 +216,15 @@ class Cell:
     def needed_after(self, loop: int) -> set[str]:
         """The variables that may be read, before they are bound again, from the start of an iteration on."""
         ahead: list[ast.stmt] = []
+        clauses: list[ast.stmt] = []  # An exception may lead to these at any point.
         round_again = list(self._enclosing(loop))
         for node in reversed(self._way_to(self.statements[loop])):
             block = self._places[node].block
             if isinstance(node, _LOOPS) and node in round_again:
                 ahead.append(_changed(node, iter=ast.Tuple([], ast.Load())) if isinstance(node, ast.For) else node)
+            clauses += [_changed(node, body=[])] if isinstance(node, ast.Try | ast.TryStar) else []
             ahead += block[block.index(node) + 1 :]
-        return flow_of(ahead, loops_run=False).reads
+        return set[str]().union(*(flow_of(each, loops_run=False).reads for each in (ahead, clauses)))
 
     def plain_text(self) -> str:
         """Without comments and layout, and fit to follow other statements."""

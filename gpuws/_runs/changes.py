@@ -132,11 +132,12 @@ class Changes:
 
     def holders(self, attempt: Attempt) -> Holders:
         start, holders = attempt.start, Holders([], [])
-        now = self._variables.fingerprints(start.applied)
+        now, rebound = self._variables.fingerprints(start.applied), set(start.left.rebound if start.left else ())
         for name in start.applied:
-            if self.is_replaced(attempt, name) or now.get(name) == start.fingerprints[name]:
-                continue
             is_same = self.is_same_object(attempt, name)
+            is_as_found = now.get(name) == start.fingerprints[name] and (is_same or name not in rebound)
+            if is_as_found or self.is_replaced(attempt, name):
+                continue
             if start.left is None:
                 holders.as_left.extend([name] if is_same else [])
             elif now.get(name) == start.left.fingerprints.get(name):  # Both are None for one that the run deleted.

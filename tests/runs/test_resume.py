@@ -531,3 +531,42 @@ def test_restore_does_not_take_a_rebuilt_entry_for_the_runs_result_that_it_equal
     above, cell = "%gpu --keep x = np.full(2, {})\ncount = 0", "%%gpu resume adding\nx += 1; count += 1"
     sh.run(above.format(1), cell, above.format(2), "%gpu restore", cell)
     assert sh.value("x.tolist(), count") == ([3, 3], 1)
+
+
+@pytest.mark.parametrize("rest", ["x += 1", "x = x + 1"])
+def test_starting_over_gives_back_the_object_that_the_run_replaced_with_an_equal_one(sh, rest):
+    cell = f"%%gpu resume adding\nx = x.copy()\ntick()\n{rest}"
+    sh.run(SETUP)
+    cut_short(sh, cell, at=1)
+    sh.run(cell, "%gpu checkpoint", "%gpu rollback")
+    assert outcome(sh)[0] == 1
+    sh.run(SETUP)
+    assert outcome(sh)[0] == 0
+
+
+def test_a_generator_that_a_handlers_loop_has_left_is_no_obstacle(sh):
+    cell = """%%gpu resume adding
+for step in range(4):
+    tick()
+    try: 1 / step
+    except ZeroDivisionError:
+        tries = (n for n in range(9))
+        for n in tries: break
+    seen.append(step)
+"""
+    sh.run(SETUP)
+    cut_short(sh, cell, at=3)
+    assert "goes on" in sh.run(SETUP, cell) and outcome(sh)[1] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("clause", ["except ZeroDivisionError", "finally"])
+def test_a_generator_that_is_read_again_after_a_try_body_is_refused(sh, clause):
+    cell = f"""%%gpu resume adding
+items = (n for n in range(9))
+for n in items: break
+try:
+    for step in range(3): tick()
+{clause}: seen.append(next(items))
+"""
+    sh.run(SETUP, "cuts.plan(True)")
+    assert "items is an iterator that cannot be saved" in sh.attempt(cell).traceback
