@@ -105,7 +105,7 @@ RELIANCES = {
     "seeding functions": Reliance(
         "numpy.random",
         ("random:_inst", *_in("numpy.random.mtrand", "_rand _rand._bit_generator")),
-        "A generator that is given the seed that it already had looks like one that was only drawn from.",
+        "Setting the seed that a generator already had, or reading its state and putting that back, leaves no trace.",
         "a declaration is evaluated every time, unless it holds work",
         patch="those of Python, NumPy and PyTorch, during an evaluation; the first two's during a cell that seeds",
     ),

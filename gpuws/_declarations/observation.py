@@ -49,6 +49,10 @@ class Observation:
             called=sorted(self.called) or None,
         )
 
+    def seeded_generators(self) -> set[str]:
+        draws = self._watches[1].drawn() if self._watches else {}
+        return {key for key, draw in draws.items() if draw["before"] is None}
+
     def written_files(self) -> contextlib.AbstractContextManager[set[str]]:
         return file_reads.written_paths(self._watches[0]) if self._watches else contextlib.nullcontext(set())
 

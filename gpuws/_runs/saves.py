@@ -133,8 +133,10 @@ class Saves:
         )
 
     def _moved_generators(self) -> dict[str, Any]:
-        now, earlier = global_state.capture(), self._earlier.random_state
-        return {key: at for key, at in now.items() if at != self._random_state.get(key) or key in earlier}
+        """A seeding counts, although it may leave a generator where it was."""
+        used = self._watch.observation.seeded_generators().union(self._earlier.random_state)
+        now = global_state.capture()
+        return {key: at for key, at in now.items() if at != self._random_state.get(key) or key in used}
 
     def _write(self, part: str, values: dict[str, Any], record: Save | None, wait: bool) -> bool:
         notes, label = {} if record is None else as_notes(record), self._attempt.label(part)

@@ -223,3 +223,30 @@ def test_an_attribute_that_restore_has_added_is_no_edit_to_its_class(sh):
     above, cell = "class S: pass", LOOP.format("", "S.last = i")
     assert run_all(sh, above, cell) == 6
     assert run_all(sh, above, "%gpu restore", cell) == 0
+
+
+FORKED = """
+import contextlib, random
+@contextlib.contextmanager
+def forked():
+    state = random.getstate()
+    yield
+    random.setstate(state)
+"""
+
+
+@pytest.mark.parametrize("inside", ["pass", "random.seed(7)"])
+def test_a_run_that_holds_a_generators_state_depends_on_its_seed_until_it_has_put_that_back(sh, inside):
+    cell = f"%%gpu resume work\nwith forked():\n    {inside}\n    for i in range(4): tick()"
+    sh.run(FORKED, "import cuts; cuts.plan(True, 3); random.seed(0)")
+    assert sh.attempt(cell).error == "KeyboardInterrupt"
+    sh.run("cuts.plan(); random.seed(1)")
+    assert "the seed of random changed" in sh.attempt(cell).traceback
+    assert "work finished" in sh.run("%gpu free work", "random.seed(1)", cell, "random.seed(2)", cell)
+    assert sh.value("random.random() == random.Random(2).random()")
+
+
+def test_a_finished_run_sets_its_seed_although_that_was_the_seed_when_it_ran(sh):
+    cell = "%%gpu resume work\nrandom.seed(0); done = True"
+    assert "work finished" in sh.run("import random; random.seed(0)", cell, "random.seed(1)", cell)
+    assert sh.value("random.random() == random.Random(0).random()")

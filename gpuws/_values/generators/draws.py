@@ -1,5 +1,6 @@
 """Recording what an evaluation draws, judging the record later, and moving the generators on in its place."""
 
+import collections
 import contextlib
 import functools
 import random
@@ -43,6 +44,11 @@ def _digest(state: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(state)
 
 
+def _kind_of(key: str) -> str:
+    """Without the number of a device."""
+    return key.rstrip("0123456789")
+
+
 class DrawWatch:
     """The generators as they were when an evaluation began."""
 
@@ -52,6 +58,7 @@ class DrawWatch:
         self._when_seeded: dict[str, bytes] = {}
         self._given: dict[str, object] = {}  # The last seed of each, which the draws after it may hide.
         self._taken_back: set[str] = set()  # They were drawn from, and then put back.
+        self._held = collections.Counter[str]()  # The states that were read before any seeding, and not put back yet.
         self._final: Draws | None = None
         for stream in self._streams.values():
             stream.begin()
@@ -62,31 +69,36 @@ class DrawWatch:
         if prefix == kinds.TORCH_CUDA and _is_within("torch.random"):  # torch.manual_seed seeds the CPU's next.
             prefixes.append(kinds.TORCH)
         for key, stream in kinds.global_streams().items():
-            if key.rstrip("0123456789") in prefixes:
+            if _kind_of(key) in prefixes:
                 self._when_seeded.setdefault(key, stream.state())
+
+    def _reading(self, prefix: str, _: object) -> None:
+        self._held[prefix] += not any(_kind_of(key) == prefix for key in self._when_seeded)
 
     def _restoring(self, prefix: str, _: object) -> None:
         """A seed that is set and then taken back, as within fork_rng, leaves nothing behind.
 
         What was drawn without such a seed depends on the generator, although that ends where it began.
         """
-        for key in (key for key in self._streams.keys() - self._taken_back if key.rstrip("0123456789") == prefix):
+        self._held[prefix] = max(self._held[prefix] - 1, 0)
+        for key in (key for key in self._streams.keys() - self._taken_back if _kind_of(key) == prefix):
             if self._when_seeded.get(key, self._streams[key].state()) != self._before[key][0]:
                 self._taken_back.add(key)
-        self._when_seeded = {k: state for k, state in self._when_seeded.items() if k.rstrip("0123456789") != prefix}
+        self._when_seeded = {key: state for key, state in self._when_seeded.items() if _kind_of(key) != prefix}
 
     def _listen(self, stack: contextlib.ExitStack) -> None:
         # Afterwards, a generator that was given the seed that it already had looks like one that was only drawn from.
-        calls: list[tuple[str, Any, str, str]] = [
-            (kinds.PYTHON, random, "seed", "setstate"),
-            (kinds.NUMPY, np.random, "seed", "set_state"),
+        calls: list[tuple[str, Any, str | None, str, str]] = [
+            (kinds.PYTHON, random, "seed", "getstate", "setstate"),
+            (kinds.NUMPY, np.random, "seed", "get_state", "set_state"),
         ]
         if (torch := kinds.imported_torch()) is not None:
-            calls.append((kinds.TORCH_CUDA, torch.cuda, "manual_seed_all", "set_rng_state"))
-            stack.enter_context(listening(torch, "set_rng_state", functools.partial(self._restoring, kinds.TORCH)))
-        for prefix, module, seeds, restores in calls:
-            stack.enter_context(listening(module, seeds, functools.partial(self._seeding, prefix)))
-            stack.enter_context(listening(module, restores, functools.partial(self._restoring, prefix)))
+            calls.append((kinds.TORCH, torch, None, "get_rng_state", "set_rng_state"))
+            calls.append((kinds.TORCH_CUDA, torch.cuda, "manual_seed_all", "get_rng_state", "set_rng_state"))
+        for prefix, module, *names in calls:
+            for name, listener in zip(names, (self._seeding, self._reading, self._restoring), strict=True):
+                if name is not None:
+                    stack.enter_context(listening(module, name, functools.partial(listener, prefix)))
 
     def drawn(self) -> Draws:
         """So far, or by the time that the watch ended."""
@@ -109,6 +121,8 @@ class DrawWatch:
                 return None
             return Draw(before=_UNKNOWN if seed is None else None, seed=seed, after=stream.ending())
         before, seed = self._before[alike]
+        if self._held[_kind_of(key)]:
+            return Draw(before=_digest(before), seed=seed, after=stream.ending())
         when_seeded = self._when_seeded.get(alike, stream.state_when_seeded())
         if when_seeded is None and stream.state() == before:
             is_read = key.startswith(VARIABLE) or key in self._taken_back
