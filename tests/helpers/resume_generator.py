@@ -92,6 +92,8 @@ _STEPS = (
     "grid = grid + 1",
     "data.reverse()",
     "bump()",
+    "random.seed({x} % 2)",
+    "np.random.seed({x} % 2)",
     "Tally.n += {x} % 5; Tally.items.append(Tally.n)",
     "Tally.last = {x}; Tally.items = Tally.items[-2:]",
     "if {x} % 3 == 0: best = {x}",
