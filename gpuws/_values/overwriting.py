@@ -84,9 +84,22 @@ class _Overwriter(Builder):
         self._tensors: set[int] = set()  # The live ones that were put back. They keep the hooks that they have.
         self._reducer = Reducer()
 
-    def node(self, position: int, make: Callable[..., object], arguments: tuple[Any, ...]) -> object:
+    def _to_overwrite(self, position: int) -> object:
         node = self.header.nodes[position]
-        live = object_ids.find(node) if node and self.alive[position] is None and position not in self.built else None
+        return object_ids.find(node) if node and self.alive[position] is None and position not in self.built else None
+
+    def _tensor(self, position: int, region: int, form: tuple[Any, ...]) -> object:
+        """Most have had their old bytes copied under them, and need no twin to take after."""
+        _, _, requires_grad, *geometry = form
+        live = self._to_overwrite(position)
+        if tensors.is_tensor(live) and tensors.lies_on(live, self._region(region), geometry):
+            tensors.reset(live, requires_grad)
+            self._tensors.add(identity(live))
+            self.alive[position] = live
+        return super()._tensor(position, region, form)
+
+    def node(self, position: int, make: Callable[..., object], arguments: tuple[Any, ...]) -> object:
+        node, live = self.header.nodes[position], self._to_overwrite(position)
         if node is None or live is None:
             return super().node(position, make, arguments)
         if _is_blank(make, arguments) and _can_refill(live, arguments[0]):

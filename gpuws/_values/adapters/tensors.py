@@ -287,21 +287,35 @@ def point_at(tensors: Sequence[Any], storage: Any) -> None:
                 torch._C.TensorBase.data.__set__(tensor, _view(storage, *_geometry(tensor)))
 
 
+def lies_on(tensor: Any, memory: Array, geometry: Sequence[Any]) -> bool:
+    """Whether it is a dense leaf with this geometry, on a storage that begins with this memory."""
+    with without_overrides():
+        if not (is_dense(tensor) and tensor.is_leaf):
+            return False
+        return (tensor.untyped_storage().data_ptr(), *_geometry(tensor)) == (place_of(memory)[0], *geometry)
+
+
+def reset(tensor: Any, requires_grad: bool) -> None:
+    """Give a leaf this flag, and no gradient or state."""
+    with without_overrides(), _torch().inference_mode(tensor.is_inference()):
+        tensor.grad = None
+        tensor.requires_grad_(requires_grad)
+        if _has_own_gradient_dtype(tensor):
+            tensor.grad_dtype = tensor.dtype
+        if tensor.__class__.__getstate__ is object.__getstate__:
+            vars(tensor).clear()
+
+
 def become(live: Any, loaded: Any) -> bool:
     """Put a tensor on another's memory, with its shape and flag, and no gradient or state. False if PyTorch cannot."""
     with without_overrides():
         if not (is_ordinary(live) and is_ordinary(loaded) and live.is_leaf and live.layout is loaded.layout):
             return False
-        with _torch().inference_mode(live.is_inference()):
-            live.grad = None
-            live.requires_grad_(False)
-            if not is_dense(live) or (live.data_ptr(), _geometry(live)) != (loaded.data_ptr(), _geometry(loaded)):
+        if not is_dense(live) or (live.data_ptr(), _geometry(live)) != (loaded.data_ptr(), _geometry(loaded)):
+            reset(live, requires_grad=False)  # The other dtype may not allow a gradient.
+            with _torch().inference_mode(live.is_inference()):
                 _torch()._C.TensorBase.data.__set__(live, loaded.detach())
-            live.requires_grad_(loaded.requires_grad)
-            if _has_own_gradient_dtype(live):
-                live.grad_dtype = live.dtype
-        if live.__class__.__getstate__ is object.__getstate__:
-            vars(live).clear()
+        reset(live, loaded.requires_grad)
     return True
 
 
