@@ -253,6 +253,12 @@ def test_a_generator_that_is_only_copied_counts_by_its_seed(sh):
     assert status(sh.run("rng = np.random.default_rng(1)", declaration)) == "rebuilt (the seed of rng changed)"
 
 
+def test_a_generators_state_that_is_only_read_counts_by_its_seed(sh):
+    sh.run("np.random.seed(0)", line := "%gpu x = np.random.get_state()[1][:2]")
+    assert "reused" in sh.run("np.random.seed(0)", line) and "rebuilt" in sh.run("np.random.seed(1)", line)
+    assert sh.value("x.tolist() == np.random.get_state()[1][:2].tolist()")
+
+
 def test_several_names_move_the_generator_once(sh):
     cell = "np.random.seed(0)\n%gpu a, b = np.random.rand(2, 3);\nprint(np.random.rand())"
     assert sh.run(cell) == sh.run(cell)
