@@ -55,6 +55,10 @@ class Start(Struct):
     process: int | None = None  # The one that is executing the cell, or that died doing so.
     version: int = VERSION
 
+    @property
+    def rebound(self) -> set[str]:
+        return set(self.left.rebound if self.left else ())
+
 
 class Save(Struct):
     source: str

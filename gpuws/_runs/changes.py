@@ -132,19 +132,22 @@ class Changes:
 
     def holders(self, attempt: Attempt) -> Holders:
         start, holders = attempt.start, Holders([], [])
-        now, rebound = self._variables.fingerprints(start.applied), set(start.left.rebound if start.left else ())
-        for name in start.applied:
-            is_same = self.is_same_object(attempt, name)
-            is_as_found = now.get(name) == start.fingerprints[name] and (is_same or name not in rebound)
-            if is_as_found or self.is_replaced(attempt, name):
-                continue
+        now = self._variables.fingerprints(start.applied)
+        as_found = self.as_found(attempt, now)
+        for name in (name for name in start.applied if name not in as_found and not self.is_replaced(attempt, name)):
             if start.left is None:
-                holders.as_left.extend([name] if is_same else [])
+                holders.as_left.extend([name] if self.is_same_object(attempt, name) else [])
             elif now.get(name) == start.left.fingerprints.get(name):  # Both are None for one that the run deleted.
                 holders.as_left.append(name)
-            elif is_same:
+            elif self.is_same_object(attempt, name):
                 holders.altered.append(name)
         return holders
+
+    def as_found(self, attempt: Attempt, fingerprints: dict[str, str]) -> set[str]:
+        """The equal copy that the run has made of a value, as by `w = w + 0`, is not what it found."""
+        start = attempt.start
+        equal = {name for name in fingerprints if fingerprints[name] == start.fingerprints[name]}
+        return equal - {name for name in equal & start.rebound if not self.is_same_object(attempt, name)}
 
     def is_replaced(self, attempt: Attempt, name: str) -> bool:
         """Whether a plain cell has given the variable another object since the run last made its changes."""
@@ -174,7 +177,7 @@ class Changes:
         """Put them back as the run found them."""
         start, saved, names = attempt.start, attempt.saved("start"), [*holders.as_left, *holders.altered]
         self._set_aside(holders.altered)
-        rebound = set(start.left.rebound if start.left else ())
+        rebound = start.rebound
         lists = self._variables.values(name for name in holders.as_left if name not in rebound)
         held = [
             take_place_of(saved[name], value, is_equal=False) for name, value in lists.items() if is_built_in(value)

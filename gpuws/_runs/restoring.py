@@ -77,6 +77,7 @@ class Restoring:
         now, left = self._variables.fingerprints(changed & start.fingerprints.keys()), start.left
         foreign = {name for name in now if self._changes.is_replaced(attempt, name) or self._is_rebuilt(attempt, name)}
         as_left = {name for name in now.keys() - foreign if left and now[name] == left.fingerprints.get(name)}
+        as_left -= self._changes.as_found(attempt, now) & start.rebound
         as_found = {name for name in now if now[name] == start.fingerprints[name]} - as_left
         present = self._variables.values(changed).keys()
         return _Compared(as_found, as_left, now.keys() - as_left - as_found, changed - present, present - now.keys())

@@ -533,12 +533,13 @@ def test_restore_does_not_take_a_rebuilt_entry_for_the_runs_result_that_it_equal
     assert sh.value("x.tolist(), count") == ([3, 3], 1)
 
 
+@pytest.mark.parametrize("between", [(), (SETUP, "%gpu restore")], ids=["alone", "restored"])
 @pytest.mark.parametrize("rest", ["x += 1", "x = x + 1"])
-def test_starting_over_gives_back_the_object_that_the_run_replaced_with_an_equal_one(sh, rest):
-    cell = f"%%gpu resume adding\nx = x.copy()\ntick()\n{rest}"
+def test_starting_over_gives_back_the_object_that_the_run_replaced_with_an_equal_one(sh, rest, between):
+    cell = f"%%gpu resume adding\nx = x.copy()\nfor step in range(3):\n    tick(); rate += 1\n{rest}"
     sh.run(SETUP)
-    cut_short(sh, cell, at=1)
-    sh.run(cell, "%gpu checkpoint", "%gpu rollback")
+    cut_short(sh, cell, at=3)
+    sh.run(*between, cell, "%gpu checkpoint", "%gpu rollback")
     assert outcome(sh)[0] == 1
     sh.run(SETUP)
     assert outcome(sh)[0] == 0
