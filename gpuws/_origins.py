@@ -26,6 +26,12 @@ _LIBRARY_PREFIXES = (
 )
 GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LARGEST_FOLLOWED_PACKAGE = 500_000  # Bytes of source.
+_INSERTED_NAME = re.compile(r"__.*|_.*\d{8}_c.*")
+
+
+def is_inserted_name(name: str) -> bool:
+    """Whether it is like those that Python and torch.compile add to the globals of the code that they run."""
+    return _INSERTED_NAME.fullmatch(name) is not None
 
 
 def _is_in_site_packages(path: str) -> bool:

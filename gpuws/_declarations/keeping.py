@@ -12,6 +12,7 @@ from .._entries.store import Store
 from .._errors import Error
 from .._memory import foreign
 from .._memory.selection import LazyBackend
+from .._origins import is_inserted_name
 from .._process import identity
 from .._units import as_word
 from .._values import conversion
@@ -58,7 +59,7 @@ def _is_superseded(entry: Entry | None) -> bool:
 
 
 def _is_users_name(name: str) -> bool:
-    return name.isidentifier() and name not in _IPYTHON_NAMES and not (name.startswith("__") and name.endswith("__"))
+    return name.isidentifier() and name not in _IPYTHON_NAMES and not is_inserted_name(name)
 
 
 def _is_import(value: object) -> bool:

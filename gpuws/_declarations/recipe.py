@@ -14,7 +14,7 @@ import xxhash
 
 from .._entries.entry import Source
 from .._errors import Error
-from .._origins import loaded_globals
+from .._origins import is_inserted_name, loaded_globals
 from .._values import conversion
 from .._values.code import Scope
 from .declaration import DISCARDED, Declaration
@@ -65,7 +65,7 @@ class Recipe(NamedTuple):
         specials = {name: scope[name] for name in ("__name__", "__builtins__") if name in scope}
         # torch.compile adds such names to a function's globals, and needs them for as long as the function lasts.
         added = itertools.takewhile(lambda name: name != last_given, reversed(scope))
-        specials |= {name: scope[name] for name in added if name not in namespace and name.startswith("__")}
+        specials |= {name: scope[name] for name in added if name not in namespace and is_inserted_name(name)}
         scope.clear()
         scope.update(own | specials)
         survivor, may_be_cyclic = weakref.ref(scope), any(map(callable, own.values()))

@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 
 from .._declarations.cell_inputs import CellInputs
 from .._errors import Error
+from .._origins import is_inserted_name
 from .._process import identity
 from .._values.adapters.modules import is_trainer, users_hooks
 from .._values.header import header_of
 from .._values.skeleton import Unstorable, take_apart
 from . import obstacles, trainers
-from .cell import HANDLE, Cell, overwriting_refusal
+from .cell import Cell, overwriting_refusal
 from .iterators import can_store, is_bar
 from .originals import is_original
 from .parts import Parts
 from .unsaved import UnsavedWatch
 from .variables import Variables, is_code
-
-_NOT_THE_USERS = (HANDLE, "__warningregistry__")  # Python adds the second when a cell warns.
 
 
 class Place(NamedTuple):
@@ -48,6 +47,8 @@ class Selection:
         self.definitions: dict[str, object] = {}  # What the cell's imports and definitions have bound.
         self.earlier: set[str] = set()  # What an execution that this one goes on with had changed.
         self._run, self._cell, self._variables = run, cell, variables
+        code = inputs.code()
+        self._named = code.names() | cell.binds
         self._identities = {name: identity(value) for name, value in self._candidates().items()}
         # If the cell binds one of these to the very object that it holds, only the rewritten code can tell.
         self.leftovers = (cell.binds - cell.reads) & self._identities.keys()
@@ -55,7 +56,7 @@ class Selection:
         self._unsaved: dict[str, Unstorable] = {}  # The cell may read these, but not change them.
         self._files: dict[str, Any] = {}  # Those within them, by path.
         self.mapped_files: set[str] = set()  # The cell can write to these without opening them.
-        obstacles.refuse_numbas_draws((code := inputs.code()).definitions)
+        obstacles.refuse_numbas_draws(code.definitions)
         self.parts = Parts(variables, code, cell.own)
         read = variables.values((inputs.variables() - cell.own) | self.parts.found)
         self.found = list(
@@ -67,7 +68,7 @@ class Selection:
 
     def _candidates(self) -> dict[str, Any]:
         found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
-        return {name: value for name, value in found.items() if name not in _NOT_THE_USERS}
+        return {name: value for name, value in found.items() if name in self._named or not is_inserted_name(name)}
 
     def _opening_trainers(self, values: dict[str, Any]) -> dict[str, Any]:
         parts = {f"{name}.{key}": part for name in values for key, part in trainers.parts_of(values[name]).items()}
