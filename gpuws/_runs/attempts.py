@@ -4,6 +4,7 @@ A run has one attempt, and for a while a second, since the last finished one is 
 The labels of an attempt's checkpoints begin with `~run NAME ID`, and go on with one of
 
     start       all that the cell reads, as it found it
+    hidden <X>  the entry X as it found it, if no variable X held that and it may hold the run's changes now
     last        the last save, in a loop or at the end
     header N    what the header of a loop or a `with` statement read, for evaluating it again
     trainer N   the last save of a framework's own loop
@@ -82,6 +83,10 @@ class Save(Struct):
 def as_notes(record: Struct) -> dict[str, Any]:
     notes: dict[str, Any] = msgspec.to_builtins(record)
     return notes
+
+
+def hidden_part(name: str) -> str:
+    return f"hidden <{name}>"
 
 
 class Attempt:

@@ -1,26 +1,25 @@
 """Which variables hold a run's changes, taking those changes out of them, and putting them back."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
 
 from .._declarations.cell_inputs import CellInputs
 from .._declarations.inputs.signatures import Change
-from .._entries.entry import Entry
 from .._entries.signature import Signature
 from .._entries.store import Store
 from .._saved.checkpoints import Checkpoints
-from .._saved.saved import with_sharers_among
-from .._units import as_word, format_list
 from .._values.generators import seedings
 from .._values.header import header_of
 from .._values.object_ids import is_built_in, known_id
 from . import attributes, process_settings
 from .attempts import Attempt, Left, in_order
 from .cell import Cell
+from .handing_back import HandingBack
 from .variables import Variables, take_place_of
 from .way_back import WayBack
 
@@ -49,11 +48,9 @@ class SinceLeft:
 
 
 class Changes:
-    def __init__(
-        self, store: Store, checkpoints: Checkpoints, variables: Variables, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, store: Store, checkpoints: Checkpoints, variables: Variables, handing_back: HandingBack) -> None:
         self.handed_back: dict[str, str] = {}  # By entry, the run whose changes it has lost.
-        self._say = say
+        self._handing_back = handing_back
         self._store = store
         self._checkpoints = checkpoints
         self._variables = variables
@@ -73,6 +70,12 @@ class Changes:
         for attempt in (each for each in attempts if name in each.start.applied):
             attempt.update(applied=[other for other in attempt.start.applied if other != name])
 
+    def note_executing(self, attempt: Attempt) -> None:
+        """The cell is about to run, and may change whatever it has found."""
+        applied, now = list(attempt.start.fingerprints), time.time()
+        attempt.update(applied=applied, left=None, order=now, is_accepted=False, ended=None, process=os.getpid())
+        self._handing_back.save_hidden(attempt)
+
     def note_applied(
         self,
         attempt: Attempt,
@@ -90,8 +93,7 @@ class Changes:
         now = self._variables.fingerprints(found)
         rebound = self._variables.originals.settle(attempt.name, self._variables.values(found))
         applied = [name for name in may_be_applied if now.get(name) != found[name] or name in rebound]
-        entries = [entry for entry in map(self._store.entry, applied) if entry and not entry.attached]
-        digests, left_signature = self._checkpoints.survey(entries).digests, inputs.as_it_is_now(signature).as_json()
+        digests, left_signature = self._handing_back.digests(attempt, applied), inputs.as_it_is_now(signature).as_json()
         new_parts = self._variables.fingerprints([*added, *(last.new_parts if (last := attempt.last) else ())])
         left = Left(now, digests, rebound, left_signature, seedings.moment(), random_state, new_parts=new_parts)
         attempt.update(left=left, applied=applied, order=order)
@@ -100,9 +102,10 @@ class Changes:
         """Put these variables of the last save back, or all, without going into the cell."""
         start, drawn = attempt.start, seedings.moment()
         holders = Holders(list(start.fingerprints), []) if names is None else self.holders(attempt)
-        waiting = (name for name in start.applied if self._waits(attempt, name))
+        waiting = self._handing_back.waiting(attempt).intersection(start.applied)
         applied = {*(names or ()), *holders.as_left, *holders.altered, *waiting}
         attempt.update(applied=[name for name in start.fingerprints if name in applied], left=None)
+        self._handing_back.save_hidden(attempt)
         way.put_back(names)
         if attempt.is_finished and names is None:
             way.arrive()
@@ -164,19 +167,21 @@ class Changes:
 
     def undo_later_stages(self, attempt: Attempt) -> None:
         """Those that have gone on from its changes."""
-        start = attempt.start
+        start, entries = attempt.start, self._handing_back.entries
         for later in reversed(in_order(self._checkpoints)):
             if (order := later.start.order) <= start.order:
                 continue
             shared = set(later.start.applied).intersection(start.applied)
             shared -= set(newest.no_inputs if (newest := later.newest) else ())  # Both may bind `loss`, say.
-            if not all(self.was_bound(name, start.order, order) for name in shared):
+            is_bound_anew = all(self.was_bound(name, start.order, order) for name in shared)
+            if not is_bound_anew or entries(later).keys() & entries(attempt):
                 self.undo(later, self.holders(later))
 
     def undo(self, attempt: Attempt, holders: Holders) -> None:
         """Put them back as the run found them."""
         start, saved, names = attempt.start, attempt.saved("start"), [*holders.as_left, *holders.altered]
         self._set_aside(holders.altered)
+        self._handing_back.undo_unbound(attempt, names, holders.altered)
         rebound = start.rebound
         lists = self._variables.values(name for name in holders.as_left if name not in rebound)
         held = [
@@ -188,8 +193,8 @@ class Changes:
         if start.left is not None:
             self._take_away_new_parts(start.left)
             seedings.go_back(start.left.earlier_random_state, since=start.left.random_state)
-        if still := [name for name in start.applied if not self._waits(attempt, name)]:
-            attempt.update(applied=[name for name in start.applied if name not in still])
+        if not (waiting := self._handing_back.waiting(attempt)).issuperset(start.applied):
+            attempt.update(applied=[name for name in start.applied if name in waiting])
 
     def _take_away_new_parts(self, left: Left) -> None:
         """Unlike a new variable, a new attribute would count as an edit to its class."""
@@ -197,58 +202,10 @@ class Changes:
         own = (name for name in now if now[name] == left.new_parts[name])
         self._variables.unbind(name for name in own if not self.was_bound(name, left.moment))
 
-    def _waits(self, attempt: Attempt, name: str) -> bool:
-        entry = self._entry_from(attempt, name)
-        return entry is not None and entry.is_waiting
-
     def _set_aside(self, names: list[str]) -> None:
         if not names:
             return
         values = {name: value for name, value in self._variables.values(names).items() if "." not in name}
         entries = [entry for name in names if name not in values and (entry := self._store.entry(name))]
         chosen = self._variables.choose(values)
-        label = self._checkpoints.set_aside_all(names[0], [*entries, *chosen.entries], chosen.values)
-        self._say(
-            f"what has been done to {format_list(names)} since the run is set aside: "
-            f"%gpu rollback --label {as_word(label)}"
-        )
-
-    def _entry_from(self, attempt: Attempt, name: str) -> Entry | None:
-        """The entry of this name, if the run began with it."""
-        entry = self._store.entry(name)
-        return entry if entry and attempt.began_with(entry) and not entry.has_lost_name() else None
-
-    def hand_back(self, attempts: list[Attempt], name: str) -> dict[str, str]:
-        """Make an entry, and those that share with it, as they were before the first of the runs that changed it.
-
-        `attempts` are in the order in which they ran. Returns that run's name by entry.
-        """
-        attempts = [each for each in attempts if name in each.start.applied and self._entry_from(each, name)]
-        if not attempts:
-            return {}
-        first, saved = attempts[0], attempts[0].saved("start")
-        self._checkpoints.load(first.label("start"))
-        saved = first.saved("start")
-        group = [each.name for each in with_sharers_among([saved[name]], saved.values())]
-        entries = [entry for each in group if each in first.start.applied and (entry := self._entry_from(first, each))]
-        now, found = self._checkpoints.survey(entries).digests, self._checkpoints.digests_in(first.label("start"))
-        different = [entry.name for entry in entries if now[entry.name] != found.get(entry.name)]
-        left = attempts[-1].start.left
-        altered = [each for each in different if left and left.digests.get(each, now[each]) != now[each]]
-        self._set_aside(altered)
-        names = [entry.name for entry in entries]
-        holding = {attempt: self._ordinary_holders(attempt, name) for attempt in attempts}
-        self._checkpoints.put_back(first.label("start"), names, keep_waiting=True, random_state=False, alone=True)
-        for attempt, others in holding.items():
-            start = attempt.start
-            if start.left is not None:  # An optimizer that is no entry has just seen its parameters change.
-                start.left.fingerprints |= self._variables.fingerprints(others)
-            attempt.update(applied=[each for each in start.applied if each not in names], left=start.left)
-        return dict.fromkeys(different, first.name)
-
-    def _ordinary_holders(self, attempt: Attempt, name: str) -> list[str]:
-        """The ordinary variables that share with an entry, and are as the run left them."""
-        start, saved = attempt.start, attempt.saved("start")
-        sharers = [each.name for each in with_sharers_among([saved[name]], saved.values())]
-        now = self._variables.fingerprints(n for n in sharers if n in start.applied and not self._store.entry(n))
-        return [each for each in now if start.left and now[each] == start.left.fingerprints.get(each)]
+        self._handing_back.set_aside(names, [*entries, *chosen.entries], chosen.values)

@@ -10,6 +10,7 @@ from .._units import format_list
 from .attempts import Attempt, in_order
 from .cell import Cell
 from .changes import Changes
+from .handing_back import HandingBack
 from .originals import is_original
 from .variables import Variables, take_place_of
 from .way_back import WayBack
@@ -26,11 +27,14 @@ class _Compared(NamedTuple):
 
 
 class Restoring:
-    def __init__(self, store: Store, checkpoints: Checkpoints, variables: Variables, changes: Changes) -> None:
+    def __init__(
+        self, store: Store, checkpoints: Checkpoints, variables: Variables, changes: Changes, handing_back: HandingBack
+    ) -> None:
         self._store = store
         self._checkpoints = checkpoints
         self._variables = variables
         self._changes = changes
+        self._handing_back = handing_back
 
     def _involved(self, names: Sequence[str]) -> list[Attempt]:
         """The runs that changed these entries, or entries that those runs changed, and so on. With no names, all."""
@@ -48,8 +52,9 @@ class Restoring:
         others = [entry.name for entry in absent if entry.is_waiting and names]
         # What a crash has left of a run's changes is of no one moment. Its last save takes its place.
         for attempt in (each for each in in_order(self._checkpoints) if each.start.left is None):
-            for name in set(attempt.start.applied).intersection([*names, *others] or attempt.start.applied):
-                self._changes.hand_back([attempt], name)
+            for name, part in self._handing_back.entries(attempt).items():
+                if part == "start" and (not names or name in names or name in others):
+                    self._handing_back.hand_back([attempt], name)
         return others
 
     def put_back(self, names: Sequence[str]) -> list[str]:

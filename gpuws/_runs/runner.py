@@ -1,7 +1,6 @@
 """Executing a resume cell: from its start, from its last save, or not at all."""
 
 import contextlib
-import os
 import time
 import weakref
 from typing import Any
@@ -107,10 +106,7 @@ class Runner:
         way: WayBack | None,
         signature: Signature | None,
     ) -> object:
-        applied = list(attempt.start.fingerprints)
-        attempt.update(
-            applied=applied, left=None, order=time.time(), is_accepted=False, ended=None, process=os.getpid()
-        )
+        self._changes.note_executing(attempt)
         self._changes.forget_handing_back(selection.found)
         budget, backend, drawn = self._settings.checkpoint_budget, self._backend(), seedings.moment()
 

@@ -18,6 +18,7 @@ from .attempts import Attempt, all_attempts, in_order
 from .cell import Cell
 from .changes import Changes
 from .flow import flow_of
+from .handing_back import HandingBack
 from .restoring import Restoring
 from .runner import Runner
 from .starts import Starts
@@ -38,9 +39,10 @@ class Runs:
     ) -> None:
         self._checkpoints = checkpoints
         self._variables = variables = Variables(session, visible, store, backend, recorder, checkpoints)
-        self._changes = Changes(store, checkpoints, variables, notices.say)
+        self._handing_back = HandingBack(store, checkpoints, variables, notices.say)
+        self._changes = Changes(store, checkpoints, variables, self._handing_back)
         self._starts = Starts(checkpoints, variables)
-        self.restoring = Restoring(store, checkpoints, variables, self._changes)
+        self.restoring = Restoring(store, checkpoints, variables, self._changes, self._handing_back)
         self.runner = Runner(settings, store, backend, checkpoints, variables, self._changes, self._starts)
 
     def names(self) -> list[str]:
@@ -57,7 +59,7 @@ class Runs:
         names = list(names)
         for name in names if self.runner.running is None else ():
             attempts = in_order(self._checkpoints)
-            self._changes.handed_back |= self._changes.hand_back(attempts, name)
+            self._changes.handed_back |= self._handing_back.hand_back(attempts, name)
             self._changes.note_declared(attempts, name)
         return {
             name: f"as before the run {run}" for name in names if (run := self._changes.handed_back.pop(name, None))
@@ -72,8 +74,8 @@ class Runs:
         with contextlib.suppress(_UNREADABLE):
             self._changes.undo_later_stages(current)
             self._changes.undo(current, self._changes.holders(current))
-            for waiting in current.start.applied:
-                self._changes.hand_back([current], waiting)
+            for waiting in self._handing_back.entries(current):
+                self._handing_back.hand_back([current], waiting)
         is_last = aside is None or _is_finished(current)
         for attempt in attempts if is_last else [current]:
             attempt.drop()

@@ -131,9 +131,17 @@ class Variables:
 
     def reached_entries(self, values: Mapping[str, Any]) -> list[str]:
         """The variables of the entries that these values lead to, as an optimizer leads to its model."""
+        return [entry.name for entry in self._reached(values) if self.entry_of(entry.name)]
+
+    def hidden_entries(self, names: Iterable[str]) -> list[Entry]:
+        """The entries that these variables lead to, although no variable of their own name holds them."""
+        live = (entry for entry in self._store.current() if entry.state == "live" and not entry.has_lost_name())
+        hidden = {entry for entry in live if not self.entry_of(entry.name)}
+        return [entry for entry in self._reached(self.values(names)) if entry in hidden] if hidden else []
+
+    def _reached(self, values: Mapping[str, Any]) -> list[Entry]:
         entries = self._recorder.entries_in(reach_from(list(values.values()))) if self._store.current() else []
-        live = (entry for entry in entries if entry.state == "live" and not entry.checkpoint)
-        return [entry.name for entry in self._checkpoints.with_sharers(live) if self.entry_of(entry.name)]
+        return self._checkpoints.with_sharers(e for e in entries if e.state == "live" and not e.checkpoint)
 
     def choose(self, values: Mapping[str, Any]) -> Chosen:
         """What is attached or lies on a cluster cannot change here."""

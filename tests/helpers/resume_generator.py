@@ -4,7 +4,7 @@ import random
 import textwrap
 
 DEFINITIONS = """
-import contextlib, itertools, random
+import contextlib, copy, itertools, random
 import numpy as np
 from tqdm import tqdm
 random.seed({seed}); np.random.seed({seed})
@@ -57,6 +57,7 @@ BETWEEN = "middle = float(w.sum()) + total + random.random()"
 AFTER = "after = (random.random(), np.random.rand(), rng.random(), len(holder['log']), holder['box'].n, view.sum())"
 AFTER += "\ntally = (Tally.n, list(Tally.items), getattr(Tally, 'last', -1))"
 
+_REBINDINGS = ("", "", "", "w = w[:]", "box = copy.copy(box)")  # The new value shares with the entry.
 _ITERABLES = (
     "range({n})",
     "range(k)",
@@ -112,11 +113,12 @@ class Notebook:
         self.values = {"seed": 0, "factor": 3, "start": 1, "k": 2, "total": 0, "best": -1, "keep": keep}
         self._variables = 0
         self.runs = {name: self._block(0, [], False, needs_loop=True) for name in "ab"[: self.random.choice([1, 1, 2])]}
+        self._rebindings = self.random.choices(_REBINDINGS, k=2)
 
     def cells(self):
         runs = [f"%%gpu resume {name}\n{body}" for name, body in self.runs.items()]
-        above = [DEFINITIONS.format(**self.values), VARIABLES.format(**self.values), BASELINE]
-        return [*above, runs[0], BETWEEN, *runs[1:], AFTER]
+        above, (before, between) = [cell.format(**self.values) for cell in (DEFINITIONS, VARIABLES)], self._rebindings
+        return [*above, f"{BASELINE}\n{before}", runs[0], f"{BETWEEN}\n{between}", *runs[1:], AFTER]
 
     def edit(self):
         name = self.random.choice(["seed", "factor", "start", "k", "total", "best", "cell"])

@@ -1,0 +1,58 @@
+"""A run's changes to an entry are the run's, although the entry's name has come to hold something else."""
+
+import pytest
+
+DEFINITIONS = """
+import cuts, types
+class Model:
+    def __init__(self): self.w, self.steps = xp.zeros(4), 0
+    def learn(self, rate): self.w += rate; self.steps += 1
+"""
+ARRAY, OBJECT = "x = xp.zeros(4)", "x = Model()"
+# The declaration, the cell between it and the run, a step, the cell after the run, and the result.
+CASES = {
+    "a view": (ARRAY, "x = x.reshape(2, 2)", "x += rate", "", "x.sum()"),
+    "a part": (OBJECT, "x = x.w", "x += rate", "", "x.sum()"),
+    "a wrapper": (OBJECT, "x = types.SimpleNamespace(inner=x)", "x.inner.learn(rate)", "", "x.inner.w * x.inner.steps"),
+    "another name": (OBJECT, "y = x; del x", "y.learn(rate)", "", "y.w * y.steps"),
+    "wrapped afterwards": (OBJECT, "", "x.learn(rate)", "x = [x]", "x[0].w * x[0].steps"),
+    "deleted afterwards": (OBJECT, "", "x.learn(rate)", "y = x.w * x.steps; del x", "y"),
+    "replaced afterwards": (ARRAY, "", "x += rate", "x = x * 2", "x"),
+}
+
+
+def cells_of(case, flag="--keep", rate=1):
+    declaration, between, step, after, _ = CASES[case]
+    run = f"%%gpu resume learning\nfor _ in range(6):\n    tick(); {step}"
+    return DEFINITIONS, f"%gpu {flag} {declaration}", f"{between}\nrate = {rate}", run, after
+
+
+def numbers(shell, case, cells, plan=""):
+    """The result, and the steps that were taken for it."""
+    shell.run(f"import cuts; cuts.plan({plan})")
+    said = "".join(shell.run(cell) for cell in cells)
+    assert "since the run is set aside" not in said
+    return shell.value(f"({CASES[case][-1]}).tolist(), cuts.tick.count")
+
+
+def plainly(shell, case, rate):
+    cells = [cell.removeprefix("%%gpu resume learning\n") for cell in cells_of(case, "", rate)]
+    return numbers(shell, case, [cell.removeprefix("%gpu  ") for cell in cells])[0]
+
+
+@pytest.mark.parametrize("flag", ["--keep", ""])
+@pytest.mark.parametrize("case", CASES)
+def test_run_all_does_no_work_twice_and_starts_over_from_the_declared_value(sh, case, flag):
+    first, second = plainly(sh, case, 1), plainly(sh, case, 2)
+    for rate, expected in (1, (first, 6)), (1, (first, 0)), (1, (first, 0)), (2, (second, 6)), (1, (first, 0)):
+        assert numbers(sh, case, cells_of(case, flag, rate)) == expected
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_killed_run_goes_on(forked, case):
+    expected, cells = plainly(forked, case, 1), cells_of(case)
+    forked.run(*cells[:3], "cuts.plan(True, 4, 'kill')")
+    forked.crash_in(cells[3])
+    assert numbers(forked, case, cells) == (expected, 3)
+    forked.restart(crash=True)
+    assert numbers(forked, case, cells) == (expected, 0)
