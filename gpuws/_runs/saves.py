@@ -113,6 +113,11 @@ class Saves:
                 f"The cell has added or removed a hook of {name}, and a resumed run would not do that again. Register "
                 "it in a cell above and remove it in one below, or do both within one iteration."
             )
+        for name in self.selection.compiled_in_place(selected.values):
+            raise Error(
+                f"The cell has called compile() on {name}, and a resumed run would not do that again. Call it in a "
+                f"cell above, or write {name} = torch.compile({name})."
+            )
         return selected
 
     def attempt(self, save: Callable[[], object]) -> None:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from .._declarations.cell_inputs import CellInputs
 from .._errors import Error
-from .._origins import is_inserted_name
+from .._memory import foreign
+from .._origins import is_inserted_name, library_class
 from .._process import identity
-from .._values.adapters.modules import is_trainer, users_hooks
+from .._values.adapters.modules import calls_compiled_in_place, is_trainer, users_hooks
 from .._values.header import header_of
 from .._values.skeleton import Unstorable, take_apart
 from . import obstacles, trainers
@@ -40,6 +41,11 @@ def variable_in(path: str) -> str:
     return re.split(r"\W", path)[0]
 
 
+def _keeps_its_parts(value: object) -> bool:
+    """Saving a data set's samples once more under each of their names would be slow."""
+    return any(issubclass(type(value), library_class("torch.utils.data", kind)) for kind in ("DataLoader", "Dataset"))
+
+
 class Selection:
     """Made when an execution of the cell begins."""
 
@@ -59,11 +65,15 @@ class Selection:
         obstacles.refuse_numbas_draws(code.definitions)
         self.parts = Parts(variables, code, cell.own)
         read = variables.values((inputs.variables() - cell.own) | self.parts.found)
-        self.found = list(
-            self._savable(read | variables.values(variables.reached_entries(self._opening_trainers(read))))
-        )
+        self._within: set[int] = set()  # The identities of the parts of what the cell reads.
+        reached = read | variables.values(variables.reached_entries(self._opening_trainers(read)))
+        self.found = list(self._savable(reached))
+        self.found += self._savable(self._parts_among_variables(self._opening_trainers(reached)))
         self._reached = {*read, *self.found}
         self._hooks = {name: (identity(each), users_hooks(each)) for name, each in variables.values(self.found).items()}
+        self._compiled = {
+            call for each in variables.values(self.found).values() for call in calls_compiled_in_place(each)
+        }
         self._watched = UnsavedWatch(variables, self._unsaved)
 
     def _candidates(self) -> dict[str, Any]:
@@ -74,13 +84,29 @@ class Selection:
         parts = {f"{name}.{key}": part for name in values for key, part in trainers.parts_of(values[name]).items()}
         return {name: value for name, value in values.items() if not is_trainer(value)} | parts
 
+    def _parts_among_variables(self, reached: dict[str, Any]) -> dict[str, Any]:
+        """The cell may change a part of what it reads and then let go of it, as by `train(models.pop())`.
+
+        A variable that holds this part still shows the change. So does one on the memory of a view that is rebound.
+        """
+        rebound = (reached[name] for name in reached.keys() & (self._cell.binds | self._cell.deletes))
+        memories, known = set(filter(None, map(foreign.allocation_of, rebound))), set(map(identity, reached.values()))
+        return {
+            name: value
+            for name, value in self._candidates().items()
+            if identity(value) not in known and name not in self._cell.own
+            if identity(value) in self._within or (memories and foreign.allocation_of(value) in memories)
+        }
+
     def _savable(self, values: dict[str, Any]) -> Iterator[str]:
         for name, value in self._opening_trainers(values).items():
             if inspect.ismodule(value) or obstacles.is_tool(value):
                 continue
             try:
                 if not self._variables.entry_of(name):
-                    self.mapped_files.update(header_of(take_apart(value, name).skeleton).writable_files)
+                    parts = take_apart(value, name)
+                    self.mapped_files.update(header_of(parts.skeleton).writable_files)
+                    self._within.update(() if _keeps_its_parts(value) else parts.identities)
                 yield name
             except Unstorable as error:
                 self._unsaved[name] = error.with_traceback(None)
@@ -172,6 +198,9 @@ class Selection:
             n for n, (key, hooks) in found.items() if identity(values[n]) == key and users_hooks(values[n]) != hooks
         )
         return sorted(changed) or [n for n in self.rebound() & values.keys() if obstacles.has_live_handle(values[n])]
+
+    def compiled_in_place(self, values: dict[str, Any]) -> list[str]:
+        return [name for name, value in values.items() if calls_compiled_in_place(value) - self._compiled]
 
     def refusal(self, error: Unstorable) -> Error:
         name = variable_in(error.path)

@@ -113,11 +113,11 @@ class Notebook:
         self.values = {"seed": 0, "factor": 3, "start": 1, "k": 2, "total": 0, "best": -1, "keep": keep}
         self._variables = 0
         self.runs = {name: self._block(0, [], False, needs_loop=True) for name in "ab"[: self.random.choice([1, 1, 2])]}
-        self._rebindings = self.random.choices(_REBINDINGS, k=2)
+        self.rebindings = self.random.choices(_REBINDINGS, k=2)
 
     def cells(self):
         runs = [f"%%gpu resume {name}\n{body}" for name, body in self.runs.items()]
-        above, (before, between) = [cell.format(**self.values) for cell in (DEFINITIONS, VARIABLES)], self._rebindings
+        above, (before, between) = [cell.format(**self.values) for cell in (DEFINITIONS, VARIABLES)], self.rebindings
         return [*above, f"{BASELINE}\n{before}", runs[0], f"{BETWEEN}\n{between}", *runs[1:], AFTER]
 
     def edit(self):

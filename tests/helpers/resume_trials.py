@@ -25,9 +25,10 @@ from resume_generator import Notebook
 
 _MOST_TICKS = 150
 _RESTORES = ("%gpu restore", "%gpu restore", "%gpu restore w", "%gpu restore box")
+_ROLLBACK = "%gpu checkpoint --label now\n%gpu rollback --label now"
 _HARMLESS = (  # None of these may change a number.
     "%gpu checkpoint",
-    "%gpu checkpoint --label now\n%gpu rollback --label now",
+    _ROLLBACK,
     "%gpu park --all",
     "%gpu trim",
     "%gpu ls\n%gpu why",
@@ -102,7 +103,8 @@ class Trial:
                 # By name it overwrites a variable that a run has rebound, so only the cell that binds them may follow.
                 self.try_command(_RESTORES if number == 1 else _RESTORES[:1])
             if self.commands.random() < 0.08:
-                self.try_command(_HARMLESS)
+                # If a plain cell has rebound a kept name, a rollback writes the new value to the entry.
+                self.try_command([c for c in _HARMLESS if c != _ROLLBACK or not any(self.notebook.rebindings)])
             if not cell.startswith("%%"):
                 self.shell.run(cell)
             elif not self.run_resumed(cell, printed, ticks, number == victim):

@@ -1,4 +1,4 @@
-"""A run's changes to an entry are the run's, although the entry's name has come to hold something else."""
+"""What a run changes is its own, although a name has come to hold something else, or the run has let go of it."""
 
 import pytest
 
@@ -56,3 +56,22 @@ def test_a_killed_run_goes_on(forked, case):
     assert numbers(forked, case, cells) == (expected, 3)
     forked.restart(crash=True)
     assert numbers(forked, case, cells) == (expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("above", "body"),
+    [
+        ("part = xp.zeros(4000); whole = part[:2000]", "whole += 1; whole = whole * 2"),
+        ("part = np.zeros(4000); whole = part[:2]", "whole += 1; del whole"),
+        ("model = Model(); part = model.w; whole = dict(first=model)", "whole['first'].learn(1); del whole"),
+        ("model = Model(); part = model.w; whole = [model, Model()]", "while whole: whole.pop().learn(1)"),
+        ("part = xp.zeros(4); whole = [part]", "whole[0] += 1; whole[0] = whole[0] * 2"),
+    ],
+)
+def test_a_part_that_the_run_changed_and_let_go_of_comes_back_in_its_own_variable(sh, above, body):
+    for _ in range(2):
+        said = sh.run(DEFINITIONS, above, f"%%gpu resume letting_go\n{body}")
+        assert sh.value("float(part[0])") == 1
+    assert "finished" in said
+    sh.run(f"%%gpu resume --fresh letting_go\n{body}")
+    assert sh.value("float(part[0])") == 1

@@ -164,6 +164,26 @@ def test_a_hook_that_would_not_be_there_on_resuming_is_refused(forked, target):
     assert forked.value("len(losses)") > 0
 
 
+def test_a_model_of_the_notebooks_own_that_is_compiled_under_its_name_is_trained_once(forked):
+    own = "class Own(nn.Linear):\n    def forward(self, x): return super().forward(x).tanh()"
+    setup = SETUP.format(loader=SHUFFLED).replace("make()", "Own(8, 2).to(device)")
+    cells = own, setup, "model = torch.compile(model, backend='eager')", f"%%gpu resume training\n{EPOCHS}"
+    expected = plainly(forked, *cells)
+    run_all(forked, *cells, kill_at=9)
+    for outcome in ("goes on", "finished"):
+        assert f"training {outcome}" in run_all(forked, *cells)
+        assert forked.value("result()") == expected
+    assert "__" not in forked.run("%gpu keep --all")
+
+
+def test_compiling_in_place_is_refused_within_the_cell(forked):
+    forked.run(DEFINITIONS, SETUP.format(loader=SHUFFLED))
+    compiling = "model.compile(backend='eager')"
+    assert "called compile() on model" in forked.refusal(f"%%gpu resume training\n{compiling}\n{EPOCHS}")
+    forked.run("%gpu free training", compiling, f"%%gpu resume training\n{EPOCHS}")
+    assert forked.value("len(losses)") == 18
+
+
 def test_persistent_workers_are_refused(forked):
     forked.run(DEFINITIONS, SETUP.format(loader="DataLoader(Plain(), 4, num_workers=1, persistent_workers=True)"))
     assert "persistent_workers=False" in forked.refusal(f"%%gpu resume training\n{EPOCHS}")

@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any
 
 from ... import _origins as origins
+from ..._process import identity
 from ..pickling import PROTOCOL, Reduction, Traversal, has_default_reduction, new_instance, rebuilder, with_attributes
 
 COMPILED = "compile()"  # What is left out of a module that was compiled in place.
@@ -142,6 +143,12 @@ def users_hooks(model: Any) -> set[int]:
         for number, hook in vars(owner)[name].items()
         if name not in _HOOK_OPTIONS and not _is_structural(hook, owner)
     }
+
+
+def calls_compiled_in_place(model: Any) -> set[int]:
+    """The identities of what `Module.compile` has left on a model. No save has that."""
+    calls = (vars(owner).get("_compiled_call_impl") for owner in (model.modules() if is_module(model) else ()))
+    return {identity(call) for call in calls if call is not None}
 
 
 def keep_attached_code(owner: object, earlier: dict[str, Any], traversal: Traversal) -> None:
