@@ -35,11 +35,12 @@ class HandingBack:
             for name in set(attempt.start.applied) - attempt.copies("start")[0].variables
             if (entry := self._present(name)) and attempt.began_with(entry)
         }
-        return named | {
-            name: hidden_part(name)
-            for name, saved in attempt.saved("hidden").items()
-            if (entry := self._present(name)) and entry.origin.evaluation == saved.origin.evaluation
-        }
+        return named | {name: hidden_part(name) for name in self._hidden(attempt) if self._present(name)}
+
+    def _hidden(self, attempt: Attempt) -> list[str]:
+        """One that is not kept is evaluated anew once it has lost its name, but a crash may bring it back."""
+        pairs = ((saved, self._store.entry(name)) for name, saved in attempt.saved("hidden").items())
+        return [now.name for saved, now in pairs if now and now.origin.evaluation == saved.origin.evaluation]
 
     def _present(self, name: str) -> Entry | None:
         entry = self._store.entry(name)
@@ -50,7 +51,7 @@ class HandingBack:
 
     def save_hidden(self, attempt: Attempt) -> None:
         """Call before the run makes its changes, or puts them back."""
-        known = self.entries(attempt)
+        known = {*self.entries(attempt), *self._hidden(attempt)}
         hidden = self._variables.hidden_entries(attempt.start.fingerprints)
         for entry in (entry for entry in hidden if entry.name not in known):
             with contextlib.closing(self._checkpoints.saver()) as saver:
@@ -118,9 +119,13 @@ class HandingBack:
         different = [name for name, part in parts.items() if now[name] != found[part].get(name)]
         if altered := [name for name in different if left and left.digests.get(name, now[name]) != now[name]]:
             self.set_aside(altered, self._store.require(altered), {})
+        unbound = [name for name in parts if not self._variables.entry_of(name)]
+        others = self._variables.values(unbound)
         for part, label in labels.items():
             names = [name for name in parts if parts[name] == part]
             self._checkpoints.put_back(label, names, keep_waiting=True, random_state=False, alone=True)
+        self._variables.unbind(unbound)  # Putting an entry back binds its name.
+        self._variables.bind(others)
         return different
 
     def _sharers(self, attempt: Attempt, name: str) -> list[str]:

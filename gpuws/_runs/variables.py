@@ -135,8 +135,7 @@ class Variables:
 
     def hidden_entries(self, names: Iterable[str]) -> list[Entry]:
         """The entries that these variables lead to, although no variable of their own name holds them."""
-        live = (entry for entry in self._store.current() if entry.state == "live" and not entry.has_lost_name())
-        hidden = {entry for entry in live if not self.entry_of(entry.name)}
+        hidden = {entry for entry in self._store.current() if entry.state == "live" and not self.entry_of(entry.name)}
         return [entry for entry in self._reached(self.values(names)) if entry in hidden] if hidden else []
 
     def _reached(self, values: Mapping[str, Any]) -> list[Entry]:

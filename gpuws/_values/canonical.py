@@ -44,7 +44,7 @@ def lasting_names(kind: type, names: Iterable[str]) -> tuple[str, ...]:
     def is_cache(name: str) -> bool:
         if is_librarys and (name in _TRACES_OF_USE or name.startswith("_dynamo") or _is_private_cache(name)):
             return True
-        return name in cached_properties
+        return name in cached_properties or name == "_is_torch_compile"  # That is set on the user's modules too.
 
     members = (member for base in kind.__mro__ for member in vars(base).items())
     cached_properties = {name for name, member in members if type(member) is functools.cached_property}

@@ -184,6 +184,9 @@ class Runtime:
         """Take the changes of runs out of entries that are about to be declared. Returns notes for their status."""
         return self.runs.hand_back(names) if self.may_have_runs() else {}
 
+    def is_in_run(self) -> bool:
+        return self.may_have_runs() and self.runs.runner.running is not None
+
     def may_have_runs(self) -> bool:
         return any(copy.is_automatic for copy in self.checkpoints.all())
 

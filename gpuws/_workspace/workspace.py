@@ -110,6 +110,7 @@ class GPUWorkspace(WorkspaceSettings):
         if key is not None:
             with Survey(self._runtime.backend(), None) as survey:
                 survey_key(survey)  # Refuse before `make` runs.
+        self._runtime.hand_back([name])
         (outcome,) = self._runtime.declarer.declare(declaration)
         self._runtime.training.follow()
         for warning in outcome.warnings:

@@ -48,14 +48,39 @@ def test_run_all_does_no_work_twice_and_starts_over_from_the_declared_value(sh, 
         assert numbers(sh, case, cells_of(case, flag, rate)) == expected
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_killed_run_goes_on(forked, case):
-    expected, cells = plainly(forked, case, 1), cells_of(case)
+@pytest.mark.parametrize(("case", "flag"), [*((case, "--keep") for case in CASES), ("a wrapper", "")])
+def test_a_killed_run_goes_on(forked, case, flag):
+    expected, cells = plainly(forked, case, 1), cells_of(case, flag)
     forked.run(*cells[:3], "cuts.plan(True, 4, 'kill')")
     forked.crash_in(cells[3])
     assert numbers(forked, case, cells) == (expected, 3)
     forked.restart(crash=True)
     assert numbers(forked, case, cells) == (expected, 0)
+
+
+def test_starting_over_takes_the_changes_out_of_the_entry_and_leaves_the_new_value_of_its_name(sh):
+    cells = cells_of("replaced afterwards")
+    numbers(sh, "replaced afterwards", cells)
+    sh.run(cells[3])
+    assert sh.value("float(x[0]), float(ws['x'][0])") == (18, 0)
+    assert numbers(sh, "replaced afterwards", cells) == ([12] * 4, 0)
+
+
+def test_a_declaration_by_the_api_hands_the_entry_back_too(sh):
+    for rate in (1, 1, 2):
+        sh.run(f"x, rate = ws.declare('state', lambda: xp.zeros(4), keep=True), {rate}")
+        sh.run("%%gpu resume adding\nx += rate")
+        assert sh.value("float(x[0])") == rate
+
+
+def test_a_run_does_not_start_over_on_what_it_did_to_an_entry_that_it_declares(sh):
+    cell = "%%gpu resume adding\n%gpu --keep fixed = xp.ones(4)\n%gpu --keep x = xp.zeros(4)\nx += fixed * rate"
+    sh.run("rate = 1", cell, cell)
+    assert sh.value("float(x[0])") == 1
+    sh.run("rate = 2")
+    assert "%gpu free x." in sh.refusal(cell)
+    sh.run("%gpu free x", cell)
+    assert sh.value("float(x[0])") == 2
 
 
 @pytest.mark.parametrize(

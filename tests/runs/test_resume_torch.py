@@ -173,6 +173,7 @@ def test_a_model_of_the_notebooks_own_that_is_compiled_under_its_name_is_trained
     for outcome in ("goes on", "finished"):
         assert f"training {outcome}" in run_all(forked, *cells)
         assert forked.value("result()") == expected
+    assert "modified" not in forked.run(DEFINITIONS, own, setup)
     assert "__" not in forked.run("%gpu keep --all")
 
 

@@ -10,6 +10,7 @@ from ..._data import loading
 from ..._declarations import recipe
 from ..._declarations.declaration import Declaration, paths_to_watch
 from ..._declarations.results import Outcome, with_notes
+from ..._entries.entry import Entry
 from ..._entries.user_threads import notebook_frames
 from ..._errors import Error
 from ..._saved.borrowing import checked_request
@@ -97,13 +98,25 @@ def _declare(
         as_object=as_object,
         on_cluster=on_cluster,
     )
-    notes = context.runtime.hand_back([name for name in declaration.names if name not in own_inputs])
+    notes = context.runtime.hand_back(names := [name for name in declaration.names if name not in own_inputs])
+    outcomes = context.runtime.declarer.declare(declaration)
+    if context.runtime.is_in_run():
+        _refuse_modified(context, [each.entry for each in outcomes if each.entry.name in names])
     return [
         outcome._replace(status=with_notes(outcome.status, [notes[outcome.entry.name]]))
         if outcome.entry.name in notes and not outcome.status.startswith("rebuilt")
         else outcome
-        for outcome in context.runtime.declarer.declare(declaration)
+        for outcome in outcomes
     ]
+
+
+def _refuse_modified(context: Context, entries: list[Entry]) -> None:
+    """A run can only undo its changes to what it found when it began."""
+    for name in (entry.name for entry in entries if context.runtime.contents.is_modified(entry)):
+        raise Error(
+            f"{name} has been changed since it was declared, so this run would not give the numbers of a clean one. "
+            f"Move its declaration to a cell above, and discard those changes with %gpu free {name}."
+        )
 
 
 def attach(context: Context, arguments: Arguments) -> None:
