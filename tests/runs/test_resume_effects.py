@@ -250,3 +250,9 @@ def test_a_finished_run_sets_its_seed_although_that_was_the_seed_when_it_ran(sh)
     cell = "%%gpu resume work\nrandom.seed(0); done = True"
     assert "work finished" in sh.run("import random; random.seed(0)", cell, "random.seed(1)", cell)
     assert sh.value("random.random() == random.Random(0).random()")
+
+
+def test_an_attribute_that_a_library_loads_on_first_use_is_no_change(sh):
+    sh.run("from concurrent import futures; vars(futures).pop('ThreadPoolExecutor', None);")
+    cell = "%%gpu resume work\nwith futures.ThreadPoolExecutor() as pool: total = pool.submit(sum, [1, 2]).result()"
+    assert "work finished" in sh.run(cell, cell)

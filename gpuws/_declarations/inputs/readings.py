@@ -154,6 +154,7 @@ class Reading:
         self.label, self.value = found.label, found.value
         is_data = not (type(variable) in SCALARS or isinstance(variable, ModuleType | FunctionType))
         self.variable_id = _id_of(variable) if is_data else ""
+        self.is_librarys = isinstance(variable, ModuleType) and origins.is_library_module(variable.__name__)
         self.arrays: list[object] = []  # Of any library, and wherever they are in the input.
         self.objects: list[object] = []  # The outermost ones, comparable or not.
         self.generators: list[object] = []

@@ -76,7 +76,8 @@ def input_changes(old: Signature, survey: Survey, with_contents: bool) -> list[C
             found.append(Change(key, "code", key))
     if not any(change.kind == "code" for change in found):  # An edit may bring new reads, which are part of it.
         is_foreign = any(before.is_foreign for before in old.inputs.values())
-        new = ((key, reading) for key, reading in survey.readings.items() if key not in old.inputs)
+        # A library may load an attribute on first use, as transformers does.
+        new = ((k, each) for k, each in survey.readings.items() if k not in old.inputs and not each.is_librarys)
         found += [Change(each.label, "unchecked" if is_foreign else "data", root_of(key)) for key, each in new]
     return list(dict.fromkeys(found))
 
