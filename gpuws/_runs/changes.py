@@ -12,6 +12,7 @@ from .._declarations.cell_inputs import CellInputs
 from .._declarations.inputs.signatures import Change
 from .._entries.signature import Signature
 from .._entries.store import Store
+from .._process import once
 from .._saved.checkpoints import Checkpoints
 from .._values.generators import seedings
 from .._values.header import header_of
@@ -54,7 +55,7 @@ class Changes:
         self._store = store
         self._checkpoints = checkpoints
         self._variables = variables
-        self._bound_at: dict[str, float] = {}
+        self._bound_at: dict[str, float] = once("times of binding", dict)
 
     def note_bound(self, names: Iterable[str]) -> None:
         """A plain cell has given these their values, even if one is by chance what a run had left there."""
@@ -124,11 +125,13 @@ class Changes:
         cell = Cell(last.source)
         inputs = self._variables.inputs_of_cell(cell)
         before, after = SinceLeft(attempt, inputs), SinceLeft(attempt, inputs)
-        changes = [change for change in inputs.changes(attempt.signature) if not before.excuses(change)]
+        changes = inputs.changes(attempt.signature)
+        anew = [change for change in changes if self.was_bound(change.variable, attempt.start.order)]
+        unexplained = [change for change in changes if not before.excuses(change)]
         self.apply(attempt, WayBack(attempt, last, cell, self._variables, False), inputs, names)
         if left := attempt.start.left:
-            not_its_own = [change.label for change in changes if not after.excuses(change)]
-            attempt.update(left=msgspec.structs.replace(left, not_its_own=not_its_own))
+            others = [*anew, *(change for change in unexplained if not after.excuses(change))]
+            attempt.update(left=msgspec.structs.replace(left, not_its_own=sorted({each.label for each in others})))
 
     def forget_handing_back(self, names: Container[str]) -> None:
         self.handed_back = {name: run for name, run in self.handed_back.items() if name not in names}

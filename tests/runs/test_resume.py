@@ -94,6 +94,14 @@ def test_an_edit_above_counts_although_it_gives_what_the_run_had_left(sh):
     assert sh.value("total") == 3
 
 
+def test_so_it_does_after_a_reload_and_a_restore(sh):
+    cell = "%%gpu resume adding\nfor step in range(4):\n    seen.append(rate)\n    if step: rate = 2\n    tick()"
+    sh.run(SETUP)
+    cut_short(sh, cell, at=2)
+    sh.run("rate, seen = 2, []", "%reload_ext gpuws", "%gpu restore")
+    assert "rate changed" in sh.refusal(cell)
+
+
 def resume_with_a_view(sh, cell):
     sh.run("import contextlib\n@contextlib.contextmanager\ndef doubled(a): a *= 2; yield; a += 10")
     sh.run(above := "grid = np.ones(3); view = grid[1:]")
