@@ -46,6 +46,11 @@ _ADAPTERS: tuple[tuple[str, str, Reduce, Nature], ...] = (
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", tokenizers.reduce_wrapper, "node"),
     ("tokenizers", "Tokenizer", tokenizers.reduce_tokenizer, "node"),
 )
+_GLOBAL_GENERATORS = {  # The name of each, by the module and the name of its class.
+    ("random", "Random"): "_inst",
+    ("numpy.random.mtrand", "RandomState"): "_rand",
+    ("torch._C", "Generator"): "default_generator",
+}
 _KNOWN_PICKLING = ("torch.nn.modules.", "torch.optim")
 _CONTAINERS: tuple[type, ...] = (
     dict,
@@ -80,6 +85,13 @@ def _reduce_by_protocol(value: Any, traversal: Traversal) -> Reduction:
     return reduction
 
 
+def _reduce_generator(generator: Any, traversal: Traversal) -> Reduction:
+    """What holds a library's global generator, as SciPy's distributions do, must go on drawing from that one."""
+    module = type(generator).__module__
+    name = _GLOBAL_GENERATORS[module, type(generator).__name__]
+    return name if generator is vars(sys.modules[module]).get(name) else _reduce_by_protocol(generator, traversal)
+
+
 def _reduce_stream(stream: Any, traversal: Traversal) -> Reduction:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name):
@@ -97,7 +109,7 @@ def _reduce_imported(module: ModuleType, traversal: Traversal) -> Reduction:
     return by_name(f"{module.__name__}:")
 
 
-_BY_STATE = (_reduce_by_protocol, modules.reduce_module, modules.reduce_optimizer)
+_BY_STATE = (_reduce_by_protocol, _reduce_generator, modules.reduce_module, modules.reduce_optimizer)
 _BUILT_IN_RULES: dict[type, Rule] = {
     FunctionType: Rule(code.reduce_function, "constant"),
     CodeType: Rule(code.reduce_code, "constant"),
@@ -144,7 +156,8 @@ def _rule_for(kind: type) -> Rule:
     is_constant = is_hashed_by_contents and origins.is_library_module(kind.__module__)
     if is_constant or issubclass(kind, enum.Enum | Region | logging.Logger):
         return Rule(_reduce_by_protocol, "constant")
-    return Rule(_reduce_by_protocol, "node" if kind.__weakrefoffset__ else "part", _has_own_pickling(kind))
+    reduce = _reduce_generator if (kind.__module__, kind.__name__) in _GLOBAL_GENERATORS else _reduce_by_protocol
+    return Rule(reduce, "node" if kind.__weakrefoffset__ else "part", _has_own_pickling(kind))
 
 
 class Rules(dict[type, Rule]):

@@ -255,4 +255,13 @@ def test_a_finished_run_sets_its_seed_although_that_was_the_seed_when_it_ran(sh)
 def test_an_attribute_that_a_library_loads_on_first_use_is_no_change(sh):
     sh.run("from concurrent import futures; vars(futures).pop('ThreadPoolExecutor', None);")
     cell = "%%gpu resume work\nwith futures.ThreadPoolExecutor() as pool: total = pool.submit(sum, [1, 2]).result()"
-    assert "work finished" in sh.run(cell, cell)
+    assert "work finished" in sh.run(cell, "from concurrent import futures", cell)
+
+
+def test_what_holds_the_global_generator_goes_on_drawing_from_it(sh):
+    above = "import cuts; np.random.seed(0); drawn = []"
+    cell = "own = [np.random.rand]\nfor i in range(5): tick(); drawn += [own[0](), np.random.rand()]"
+    sh.run(above, "cuts.plan(True, 3)")
+    assert sh.attempt(f"%%gpu resume work\n{cell}").error == "KeyboardInterrupt"
+    assert "work goes on" in sh.run(above, "del own; cuts.plan()", f"%%gpu resume work\n{cell}")
+    assert sh.value("drawn == np.random.RandomState(0).rand(10).tolist()")
