@@ -14,6 +14,7 @@ from .._entries.store import Store
 from .._saved.checkpoints import Checkpoints
 from .._saved.saved import with_sharers_among
 from .._units import as_word, format_list
+from .._values.skeleton import Unstorable
 from .attempts import Attempt, Left, hidden_part
 from .saves import no_room
 from .variables import Variables
@@ -64,11 +65,19 @@ class HandingBack:
         """Of the entries as the run leaves them. A hidden one that it has not changed is forgotten."""
         hidden = {name: part for name, part in self.entries(attempt).items() if part != "start"}
         entries = [entry for entry in map(self._store.entry, {*applied, *hidden}) if entry and not entry.attached]
-        now = self._checkpoints.survey(entries).digests
+        now = self._digests_of(entries)
         for name, part in hidden.items():
-            if now[name] == self._checkpoints.digests_in(attempt.label(part)).get(name):
+            if name in now and now[name] == self._checkpoints.digests_in(attempt.label(part)).get(name):
                 attempt.drop(part)
         return now
+
+    def _digests_of(self, entries: list[Entry]) -> dict[str, str]:
+        """Without those that cannot be read any more, as a JAX array cannot once it has been donated."""
+        try:
+            return self._checkpoints.survey(entries).digests
+        except Unstorable:
+            singly = entries if len(entries) > 1 else ()
+            return {name: digest for entry in singly for name, digest in self._digests_of([entry]).items()}
 
     def set_aside(self, names: list[str], entries: list[Entry], values: Mapping[str, Any]) -> None:
         label = self._checkpoints.set_aside_all(names[0], entries, values)
@@ -115,9 +124,9 @@ class HandingBack:
             return []
         labels = {part: attempt.label(part) for part in parts.values()}
         found = {part: self._checkpoints.digests_in(label) for part, label in labels.items()}
-        now = self._checkpoints.survey(self._store.require(parts)).digests
-        different = [name for name, part in parts.items() if now[name] != found[part].get(name)]
-        if altered := [name for name in different if left and left.digests.get(name, now[name]) != now[name]]:
+        now, as_left = self._digests_of(self._store.require(parts)), left.digests if left else {}
+        different = [name for name, part in parts.items() if now.get(name, "") != found[part].get(name)]
+        if altered := [name for name in different if name in now and as_left.get(name, now[name]) != now[name]]:
             self.set_aside(altered, self._store.require(altered), {})
         unbound = [name for name in parts if not self._variables.entry_of(name)]
         others = self._variables.values(unbound)

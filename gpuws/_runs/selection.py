@@ -134,7 +134,8 @@ class Selection:
     def select(self, place: Place) -> Selected:
         cell, rebound, parts = self._cell, self.rebound(), self.parts.to_save(self.definitions.values())
         needed = set() if place.loop is None else cell.needed_after(place.loop)
-        originals = self._variables.originals.still_held(self._run, rebound)
+        held = self._variables.originals.still_held(self._run, rebound)
+        originals = {name: value for name, value in held.items() if can_store(value)}  # JAX's may have been donated.
         known = {name for name in self._reached | self.earlier if not is_original(name) and name not in self.parts}
         every = self._variables.values(sorted(known | rebound | parts)) | originals
         values, tools = dict[str, Any](), dict[str, Any]()

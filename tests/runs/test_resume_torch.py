@@ -209,15 +209,17 @@ def test_a_simulation_on_the_device_resumes(forked):
     assert forked.value(f"({numbers}), cuts.tick.count") == (expected, 4)
 
 
-def test_a_jax_loop_that_rebinds_its_parameters_resumes(framework_kernel):
+@pytest.mark.parametrize("donated", ["()", "0"])
+def test_a_jax_loop_that_rebinds_its_parameters_resumes(framework_kernel, donated):
     require("jax")
     setup = """
         import jax, jax.numpy as jnp, cuts
         %gpu --keep params = dict(w=jnp.ones(3000), b=jnp.zeros(3))
         key = jax.random.key(0)
     """
-    body = """
-        step = jax.jit(lambda p, k: jax.tree.map(lambda a: a * 0.9 + jax.random.normal(k, a.shape), p))
+    body = f"""
+        def noisy(p, k): return jax.tree.map(lambda a: a * 0.9 + jax.random.normal(k, a.shape), p)
+        step = jax.jit(noisy, donate_argnums={donated})
         for i in range(8):
             tick()
             key, subkey = jax.random.split(key)
@@ -231,3 +233,6 @@ def test_a_jax_loop_that_rebinds_its_parameters_resumes(framework_kernel):
     said = k.run("del step, subkey", setup, "cuts.plan()", f"        %%gpu resume training{body}")
     assert (k.value(numbers), k.value("cuts.tick.count")) == (expected, 3)
     assert "still holds" not in said
+    for above in ((), (setup,)):
+        k.run(*above, f"        %%gpu resume --fresh training{body}")
+        assert k.value(numbers) == expected
