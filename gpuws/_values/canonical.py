@@ -71,6 +71,8 @@ class Comparer(Reducer):
 def by_reduction(value: Any, comparer: Comparer) -> object:
     reduction = comparer.reduce(value)
     if isinstance(reduction, str):
+        if not reduction.replace(".", "_").isidentifier():  # As for what np.frompyfunc makes.
+            raise TypeError(f"{reduction} is no name")
         return reduction
     make, arguments, state, items, pairs, _ = in_full(reduction)
     if arguments and arguments[0] is type(value):

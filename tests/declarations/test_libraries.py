@@ -161,3 +161,25 @@ def test_a_variable_that_only_a_query_names_counts(sh):
     sh.run("import pandas; table = pandas.DataFrame({'a': [1, 2, 3]}); least = 1", line)
     assert status(sh.run(line)) == "reused"
     assert status(sh.run("least = 2", line)) == "rebuilt (least changed)"
+
+
+LEAF = "w = torch.ones(2, requires_grad=True); "
+OWN_DERIVATIVE = "f = jax.custom_vjp(lambda x: x); f.defvjp(lambda x: (x, None), lambda _, g: (g * {},))"
+
+
+@pytest.mark.parametrize(
+    ("library", "above", "expression", "unchanged"),
+    [
+        ("torch", LEAF + "(w * {}).sum().backward()", "w.grad[0]", "reused"),
+        ("torch", LEAF + "(w * {}).sum().backward(); weights = [w]", "sum(p.grad[0] for p in weights)", "reused"),
+        ("torch", LEAF + "w.register_hook(lambda g: g * {})", "torch.autograd.grad(w.sum(), w)[0][0]", "reused"),
+        ("torch", LEAF + "loss = (w[0] - 1) * {}", "torch.autograd.grad(loss, w)[0][0]", "rebuilt"),
+        ("jax", OWN_DERIVATIVE, "jax.grad(f)(1.0)", "reused"),
+        ("numpy", "f = np.frompyfunc(lambda x: x * {}, 1, 1)", "f(1)", "rebuilt"),
+    ],
+)
+def test_what_a_value_hides_counts_for_code_that_can_get_at_it(framework_kernel, library, above, expression, unchanged):
+    require(library)
+    for factor, word in (2, "created"), (2, unchanged), (3, "rebuilt"):
+        said = framework_kernel.run(f"import {library}; {above.format(factor)};", f"%gpu x = float({expression})")
+        assert status(said).startswith(word) and framework_kernel.value("float(x)") == factor

@@ -119,6 +119,10 @@ def _is_object(kind: type) -> bool:
     return not is_record or modules.is_module_type(kind)
 
 
+def _is_users_function(value: object) -> bool:
+    return type(value) is FunctionType and not origins.is_library_file(value.__code__.co_filename)
+
+
 def _has_only_identity(value: object) -> bool:
     """An iterator is among these: it moves on with each evaluation, so its state would explain nothing."""
     kind = type(value)
@@ -292,11 +296,14 @@ class Reading:
             if not origins.is_library_module(definition.__name__):
                 contents = {name: item for name, item in vars(definition).items() if not name.startswith("__")}
                 self._tasks.append(_Task(contents, "code", task.is_guess))
-        elif kind is FunctionType and not origins.is_library_file(definition.__code__.co_filename):
+        elif _is_users_function(definition):
             self._add_function(definition, task)
         elif (wrapped := code.wrapped_by(definition)) is not None:
             registry = inspect.getattr_static(definition, "registry", None)  # Of a singledispatch function.
             overloads = list(registry.values()) if isinstance(registry, MappingProxyType) else []
+            if kind is not FunctionType:  # A custom derivative of JAX's has its rules as attributes.
+                attributes = (own_attributes(definition) or {}).values()
+                overloads += (each for each in attributes if each is not wrapped and _is_users_function(each))
             if code.is_function(wrapped) and not overloads:
                 self._add_definition(wrapped, task)
             else:

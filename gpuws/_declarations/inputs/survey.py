@@ -7,8 +7,10 @@ from types import CodeType
 from typing import Any, Self
 
 from ... import _origins as origins
+from ..._memory import foreign
 from ..._memory.backend import Backend
 from ..._process import identity, once
+from ..._values.adapters import tensors
 from . import checkouts, methods
 from .readings import Call, Reading, SharedState
 from .resolver import Input, Lookup
@@ -74,10 +76,20 @@ class Survey:
         self._own_names, self._shared.named_directly = frozenset(names), reads.attributes
         self._add_reads(Call(reads, scope, is_guess=False))
         self._read_on()
+        if "grad" in self._shared.named:
+            self._add_gradients()
         for package, digest in checkouts.digests_of(self.libraries):
             self._add_input(f"from {package}", Input(package, digest))
         self._read_on()
         self.own_in_functions = self.own_keys - {read.key for read in reads.paths}
+
+    def _add_gradients(self) -> None:
+        """They are no part of a tensor's contents, and count only for code that asks for them."""
+        for key, reading in list(self.readings.items()):
+            if key not in self.own_keys and (found := list(filter(tensors.is_tensor, reading.arrays))):
+                own = ([foreign.gradient_of(each), *tensors.hooks_of(each)] for each in found)
+                state = _ANYTHING if any(map(foreign.has_graph, found)) else list(own)
+                self._add_input(f"{key}'s gradients", Input(f"the gradients of {reading.label}", state))
 
     def _read_on(self) -> None:
         """A function that is seen late may name a method of a class that was seen early, so it goes in rounds."""

@@ -199,6 +199,10 @@ def _has_own_gradient_dtype(tensor: Any) -> bool:
     return bool(tensor.is_leaf) and getattr(tensor, "grad_dtype", tensor.dtype) is not tensor.dtype
 
 
+def hooks_of(tensor: Any) -> list[object]:
+    return [hook for name in _HOOKS for hook in (getattr(tensor, name) or {}).values()]
+
+
 def _state(tensor: Any, traversal: Traversal) -> tuple[Any, ...] | None:
     hooks = []
     for name, register in _HOOKS.items() if tensor._backward_hooks or tensor._post_accumulate_grad_hooks else ():
