@@ -53,7 +53,7 @@ class HandingBack:
     def save_hidden(self, attempt: Attempt) -> None:
         """Call before the run makes its changes, or puts them back."""
         known = {*self.entries(attempt), *self._hidden(attempt)}
-        hidden = self._variables.hidden_entries(attempt.start.fingerprints)
+        hidden = self._variables.hidden_entries(attempt.start.fingerprints, attempt.copies("start")[0].variables)
         for entry in (entry for entry in hidden if entry.name not in known):
             with contextlib.closing(self._checkpoints.saver()) as saver:
                 try:

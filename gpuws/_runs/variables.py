@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._declarations.cell_inputs import CellInputs, Code
@@ -133,9 +133,10 @@ class Variables:
         """The variables of the entries that these values lead to, as an optimizer leads to its model."""
         return [entry.name for entry in self._reached(values) if self.entry_of(entry.name)]
 
-    def hidden_entries(self, names: Iterable[str]) -> list[Entry]:
-        """The entries that these variables lead to, although no variable of their own name holds them."""
-        hidden = {entry for entry in self._store.current() if entry.state == "live" and not self.entry_of(entry.name)}
+    def hidden_entries(self, names: Iterable[str], ordinary: Container[str]) -> list[Entry]:
+        """Those that these variables lead to, and whose own names hold other values or are saved as `ordinary`."""
+        live = (entry for entry in self._store.current() if entry.state == "live")
+        hidden = {entry for entry in live if entry.name in ordinary or not self.entry_of(entry.name)}
         return [entry for entry in self._reached(self.values(names)) if entry in hidden] if hidden else []
 
     def _reached(self, values: Mapping[str, Any]) -> list[Entry]:

@@ -66,6 +66,14 @@ def test_starting_over_takes_the_changes_out_of_the_entry_and_leaves_the_new_val
     assert numbers(sh, "replaced afterwards", cells) == ([12] * 4, 0)
 
 
+def test_what_restore_puts_into_an_entry_that_was_an_ordinary_variable_is_handed_back(sh):
+    declaration = "%gpu --keep x = Model()"
+    sh.run(DEFINITIONS, "x = Model()", "%%gpu resume learning\nx.learn(1)", declaration, "%gpu restore")
+    assert sh.value("x.steps") == 1
+    sh.run(declaration)
+    assert sh.value("x.steps") == 0
+
+
 def test_a_declaration_by_the_api_hands_the_entry_back_too(sh):
     for rate in (1, 1, 2):
         sh.run(f"x, rate = ws.declare('state', lambda: xp.zeros(4), keep=True), {rate}")
