@@ -79,7 +79,8 @@ class Runs:
         is_last = aside is None or _is_finished(current)
         for attempt in attempts if is_last else [current]:
             attempt.drop()
-        self._variables.originals.forget(name)
+        if is_last or aside is None or not aside.start.applied:  # A question may have been about the other attempt.
+            self._variables.originals.forget(name)
         return f"freed the run {name}" + ("" if is_last else ". Its last finished one is still set aside")
 
     def undo_all(self) -> None:

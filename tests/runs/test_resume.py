@@ -79,6 +79,16 @@ def test_a_run_that_was_cut_short_never_displaces_the_finished_one(sh):
     assert (outcome(sh)[0], ticks(sh)) == (6, 0)
 
 
+def test_freeing_the_run_that_was_cut_short_leaves_the_finished_one_its_way_back(sh):
+    cell = "%%gpu resume adding\nfor step in range(6): tick(); grid += rate\ngrid = grid * 2"
+    sh.run("grid = np.zeros(3); view = grid[1:]; rate = 1", cell, "rate = 2")
+    cut_short(sh, cell)
+    sh.run("grid = np.zeros(3); view = grid[1:]; rate = 1", cell, "rate = 3")
+    assert "%gpu free adding" in sh.refusal(cell)
+    sh.run("%gpu free adding", cell)
+    assert sh.value("view.tolist(), float(grid[0])") == ([18, 18], 36)
+
+
 def test_freeing_a_run_leaves_alone_what_was_declared_anew_before_the_question(sh):
     sh.run(SETUP)
     cut_short(sh, LOOP)
