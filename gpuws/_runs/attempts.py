@@ -154,6 +154,11 @@ class Attempt:
     def saved(self, part: str) -> dict[str, Entry]:
         return {entry.name: entry for copy in self.copies(part) for entry in copy.entries}
 
+    @property
+    def ordinary(self) -> frozenset[str]:
+        """The variables that were no entries when it began."""
+        return self.copies("start")[0].variables
+
     def began_with(self, entry: Entry) -> bool:
         """Putting back the last save makes an entry what it was then, although the start may have been saved anew."""
         saved = (self.saved(part).get(entry.name) for part in ("start", "last"))

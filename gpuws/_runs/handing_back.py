@@ -5,7 +5,6 @@ An entry is *hidden* if the run reaches it, but not through a variable of its na
 it has a checkpoint of the entry too.
 """
 
-import contextlib
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -16,8 +15,8 @@ from .._saved.saved import with_sharers_among
 from .._units import as_word, format_list
 from .._values.skeleton import Unstorable
 from .attempts import Attempt, Left, hidden_part
-from .saves import no_room
-from .variables import Variables
+from .saves import save_once
+from .variables import Chosen, Variables
 
 
 class HandingBack:
@@ -33,7 +32,7 @@ class HandingBack:
         """Those that may hold the run's changes, each with the part of the run that has it as it was found."""
         named = {
             name: "start"
-            for name in set(attempt.start.applied) - attempt.copies("start")[0].variables
+            for name in set(attempt.start.applied) - attempt.ordinary
             if (entry := self._present(name)) and attempt.began_with(entry)
         }
         return named | {name: hidden_part(name) for name in self._hidden(attempt) if self._present(name)}
@@ -53,13 +52,9 @@ class HandingBack:
     def save_hidden(self, attempt: Attempt) -> None:
         """Call before the run makes its changes, or puts them back."""
         known = {*self.entries(attempt), *self._hidden(attempt)}
-        hidden = self._variables.hidden_entries(attempt.start.fingerprints, attempt.copies("start")[0].variables)
+        hidden = self._variables.hidden_entries(attempt.start.fingerprints, attempt.ordinary)
         for entry in (entry for entry in hidden if entry.name not in known):
-            with contextlib.closing(self._checkpoints.saver()) as saver:
-                try:
-                    saver.save(attempt.label(hidden_part(entry.name)), [entry], gradients=True)
-                except MemoryError as error:
-                    raise no_room(attempt.name, error) from None
+            save_once(self._checkpoints, attempt, hidden_part(entry.name), Chosen([entry], {}))
 
     def digests(self, attempt: Attempt, applied: list[str]) -> dict[str, str]:
         """Of the entries as the run leaves them. A hidden one that it has not changed is forgotten."""
@@ -100,7 +95,7 @@ class HandingBack:
         holding = {attempt: self._ordinary_holders(attempt, name) for attempt in attempts}
         different = self._put_back(first, group, attempts[-1].start.left)
         for attempt, others in holding.items():
-            start, ordinary = attempt.start, attempt.copies("start")[0].variables
+            start, ordinary = attempt.start, attempt.ordinary
             if start.left is not None:  # An optimizer that is no entry has just seen its parameters change.
                 start.left.fingerprints |= self._variables.fingerprints(others)
             attempt.update(applied=[n for n in start.applied if n not in group or n in ordinary], left=start.left)
@@ -147,6 +142,6 @@ class HandingBack:
 
     def _ordinary_holders(self, attempt: Attempt, name: str) -> list[str]:
         """The ordinary variables that share with an entry, and are as the run left them."""
-        start, ordinary = attempt.start, attempt.copies("start")[0].variables
+        start, ordinary = attempt.start, attempt.ordinary
         now = self._variables.fingerprints(ordinary.intersection(start.applied, self._sharers(attempt, name)))
         return [each for each in now if start.left and now[each] == start.left.fingerprints.get(each)]

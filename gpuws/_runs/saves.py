@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from .._declarations.cell_inputs import CellWatch
@@ -18,7 +18,7 @@ from .attempts import Attempt, Save, as_notes
 from .cell import Cell
 from .pace import Pace
 from .selection import Place, Selected, Selection
-from .variables import Variables, is_code
+from .variables import Chosen, Variables, is_code
 
 TRAINER = "(trainer)"
 
@@ -101,7 +101,7 @@ class Saves:
         try:
             self._checkpoints.require_room(0 if self._attempt.copies("last") else _COPIES_OF_WHAT_CHANGES * nbytes)
         except MemoryError as error:
-            raise no_room(self._attempt.name, error) from None
+            raise _no_room(self._attempt.name, error) from None
 
     def _checked(self, place: Place) -> Selected:
         selected = self.selection.select(place)
@@ -149,7 +149,7 @@ class Saves:
             chosen = self._variables.choose(values)
             return self._saver.save(label, *chosen, notes=notes, gradients=True, wait=wait) is not None
         except MemoryError as error:
-            raise no_room(self._attempt.name, error) from None
+            raise _no_room(self._attempt.name, error) from None
 
     def _write_last(self, values: dict[str, Any], wait: bool, where: str, **fields: Any) -> bool:
         known = {*self.selection.found, *self._cell.deletes}
@@ -215,7 +215,18 @@ class Saves:
         return self._write(f"trainer {number}", {TRAINER: state()}, record, wait=False)
 
 
-def no_room(name: str, error: MemoryError) -> Error:
+def save_once(
+    checkpoints: Checkpoints, attempt: Attempt, part: str, chosen: Chosen, notes: Mapping[str, Any] = {}
+) -> None:
+    """For a part that is not written over as the run goes on."""
+    with contextlib.closing(checkpoints.saver()) as saver:
+        try:
+            saver.save(attempt.label(part), *chosen, notes=notes, gradients=True)
+        except MemoryError as error:
+            raise _no_room(attempt.name, error) from None
+
+
+def _no_room(name: str, error: MemoryError) -> Error:
     return out_of_memory(
         f"The run {name} cannot be saved, as it would not fit in RAM. Free other runs, have the cell read large data "
         f"from a file, or take the line %%gpu resume out. {error}"

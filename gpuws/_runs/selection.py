@@ -70,10 +70,9 @@ class Selection:
         self.found = list(self._savable(reached))
         self.found += self._savable(self._parts_among_variables(self._opening_trainers(reached)))
         self._reached = {*read, *self.found}
-        self._hooks = {name: (identity(each), users_hooks(each)) for name, each in variables.values(self.found).items()}
-        self._compiled = {
-            call for each in variables.values(self.found).values() for call in calls_compiled_in_place(each)
-        }
+        found = variables.values(self.found)
+        self._hooks = {name: (identity(each), users_hooks(each)) for name, each in found.items()}
+        self._compiled = {call for each in found.values() for call in calls_compiled_in_place(each)}
         self._watched = UnsavedWatch(variables, self._unsaved)
 
     def _candidates(self) -> dict[str, Any]:

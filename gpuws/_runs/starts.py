@@ -1,6 +1,5 @@
 """The save at a run's start, and matching the present variables with it."""
 
-import contextlib
 from collections.abc import Iterable
 
 from .._declarations.cell_inputs import CellInputs
@@ -8,7 +7,7 @@ from .._saved.checkpoints import Checkpoints
 from . import outputs
 from .attempts import Attempt, Start, as_notes
 from .cell import Cell
-from .saves import no_room
+from .saves import save_once
 from .selection import Selection
 from .variables import Variables, take_place_of
 
@@ -22,17 +21,11 @@ class Starts:
         values = self._variables.values(sorted(names))
         self._variables.originals.remember(attempt.name, values)
         start.fingerprints, start.applied = self._variables.fingerprints(values), list(values)
-        with contextlib.closing(self._checkpoints.saver()) as saver:
-            try:
-                saver.save(
-                    attempt.label("start"), *self._variables.choose(values), notes=as_notes(start), gradients=True
-                )
-            except MemoryError as error:
-                raise no_room(attempt.name, error) from None
+        save_once(self._checkpoints, attempt, "start", self._variables.choose(values), as_notes(start))
 
     def pair(self, attempt: Attempt, cell: Cell, inputs: CellInputs) -> list[object]:
         """Have the present variables stand for those that the run began with. The result must be held meanwhile."""
-        start, saved, (copy,) = attempt.start, attempt.saved("start"), attempt.copies("start")
+        start, saved, ordinary = attempt.start, attempt.saved("start"), attempt.ordinary
         values = self._variables.values(saved.keys() & start.fingerprints.keys())
         now = self._variables.fingerprints(values) if start.is_accepted else start.fingerprints
         changed, newest = attempt.changed(), attempt.newest
@@ -47,7 +40,7 @@ class Starts:
         # What the cell does not read may differ, and starting over must not bring its earlier value back.
         unread = {name: start.fingerprints[name] for name in newest.no_inputs if name in start.fingerprints}
         is_as_found = not start.is_accepted and self._variables.fingerprints(unread) == unread
-        if not is_as_found or any(is_entry[name] == (name in copy.variables) for name in values):
+        if not is_as_found or any(is_entry[name] == (name in ordinary) for name in values):
             self._begin_anew(attempt, cell, inputs)
         return held
 

@@ -185,7 +185,8 @@ class Runtime:
         return self.runs.hand_back(names) if self.may_have_runs() else {}
 
     def is_in_run(self) -> bool:
-        return self.may_have_runs() and self.runs.runner.running is not None
+        """Asking must not load the code of runs."""
+        return "runs" in vars(self) and self.runs.runner.running is not None
 
     def may_have_runs(self) -> bool:
         return any(copy.is_automatic for copy in self.checkpoints.all())
