@@ -9,6 +9,7 @@ from harness import repeats
 START = """
 import contextlib, gc, random, signal, sys, threading, time, gpuws, internals, numpy as np, psutil
 ws, xp = gpuws.workspace(), gpuws.xp
+internals.wait_patiently_for_keeper()
 """
 INTERRUPTS = """
 from IPython import InteractiveShell

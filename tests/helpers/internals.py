@@ -51,6 +51,11 @@ def entry(name):
     return _runtime().store.entry(name)
 
 
+def wait_patiently_for_keeper():
+    """On a machine that is short of cores, a keeper that is only slow would be reported as hung."""
+    gpuws._entries.keeper_link.PATIENCE_SECONDS = 60
+
+
 def record_patiently(is_patient=True):
     """On a card that other tests are using, an idle device is slow to say so, and recordings would be put off."""
     from gpuws._memory.backend import IDLE_GRACE_SECONDS

@@ -149,7 +149,8 @@ def test_exit_and_shutdown_are_deliberate(lab, hindrance):
         k = lab.kernel(GPUWS_WORKSPACE=ending)
         k.run("%gpu plain = xp.asarray([1])\n%gpu --keep kept = xp.asarray([2])", hindrance)
         if ending == "exit":
-            k.run("exit()")
+            k.run("exit()")  # The kernel answers first, and leaves afterwards.
+            eventually(lambda: "open in process" not in lab.python("-m", "gpuws", "ls").stdout)
         k.stop(now=ending == "exit")
         listing = "import gpuws; print(list(gpuws.workspace()))"
         assert lab.script(listing, GPUWS_WORKSPACE=ending) == "['kept']"
