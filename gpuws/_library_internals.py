@@ -266,6 +266,16 @@ RELIANCES = {
         "Each call sets truncation and padding on the inner tokenizer, which is no change to it.",
         "it counts as a change",
     ),
+    "pyplot's open figures": Reliance(
+        "matplotlib.pyplot",
+        (
+            "matplotlib._pylab_helpers:Gcf.get_all_fig_managers",
+            "matplotlib.figure:Figure.__getstate__(_restore_to_pylab)",
+        ),
+        "Each public way to get an open figure makes it the current one, and so does loading a copy of it.",
+        "figures cannot be declared or kept",
+        needed_to_store=("matplotlib.figure:Figure",),
+    ),
     "JAX's arrays": Reliance(
         "jax",
         _in("jax._src.array", "ArrayImpl"),

@@ -3,6 +3,7 @@
 import inspect
 import queue
 import re
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from .._errors import Error
 from .._memory import foreign
 from .._origins import is_inserted_name, library_class
 from .._process import identity
+from .._values.adapters import figures
 from .._values.adapters.modules import calls_compiled_in_place, is_trainer, users_hooks
 from .._values.header import header_of
 from .._values.skeleton import Unstorable, take_apart
@@ -21,6 +23,8 @@ from .originals import is_original
 from .parts import Parts
 from .unsaved import UnsavedWatch
 from .variables import Variables, is_code
+
+FIGURES = "(figures)"  # Those that the cell has open in pyplot, by number. They are saved beside the variables.
 
 
 class Place(NamedTuple):
@@ -74,6 +78,7 @@ class Selection:
         self._hooks = {name: (identity(each), users_hooks(each)) for name, each in found.items()}
         self._compiled = {call for each in found.values() for call in calls_compiled_in_place(each)}
         self._watched = UnsavedWatch(variables, self._unsaved)
+        self._open_before = weakref.WeakSet(figures.managers())
 
     def _candidates(self) -> dict[str, Any]:
         found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
@@ -153,6 +158,8 @@ class Selection:
                 values[name] = value
         remade = [self._remaking(name, tools[name], place, needed) for name in tools.keys() & rebound]
         values |= self._opening_trainers({name: tool for name, tool in tools.items() if is_trainer(tool)})
+        opened = {each.num: each.canvas.figure for each in figures.managers() if each not in self._open_before}
+        values |= {FIGURES: opened} if opened else {}
         return Selected(values, sorted(n for n in remade if n is not None), self._settled(tools, place))
 
     def _remaking(self, name: str, tool: Any, place: Place, needed: set[str]) -> int | None:

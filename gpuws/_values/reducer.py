@@ -16,7 +16,7 @@ from .. import _origins as origins
 from .._library_internals import why_unstorable
 from .._process import identity
 from . import code
-from .adapters import arrays, jax_arrays, modules, tables, tensors, tokenizers
+from .adapters import arrays, figures, jax_arrays, modules, tables, tensors, tokenizers
 from .pickling import PROTOCOL, Rebuilder, Reduction, Traversal, be_own_attributes, by_name, in_full, new_instance
 from .regions import Region
 
@@ -44,6 +44,7 @@ _ADAPTERS: tuple[tuple[str, str, Reduce, Nature], ...] = (
     ("pyarrow", "Buffer", tables.reduce_buffer, "constant"),
     ("pandas.arrays", "ArrowExtensionArray", tables.reduce_pandas_column, "node"),
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", tokenizers.reduce_wrapper, "node"),
+    ("matplotlib.figure", "Figure", figures.reduce_figure, "node"),
     ("tokenizers", "Tokenizer", tokenizers.reduce_tokenizer, "node"),
 )
 _GLOBAL_GENERATORS = {  # The name of each, by the module and the name of its class.
