@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -185,8 +186,9 @@ class Runtime:
         return self.runs.hand_back(names) if self.may_have_runs() else {}
 
     def is_in_run(self) -> bool:
-        """Asking must not load the code of runs."""
-        return "runs" in vars(self) and self.runs.runner.running is not None
+        """Whether this thread is executing a resume cell. Asking must not load the code of runs."""
+        is_main = threading.current_thread() is threading.main_thread()
+        return is_main and "runs" in vars(self) and self.runs.runner.running is not None
 
     def may_have_runs(self) -> bool:
         return any(copy.is_automatic for copy in self.checkpoints.all())

@@ -91,6 +91,7 @@ class GPUWorkspace(WorkspaceSettings):
             raise Error(f"An entry's name must be text of 1 to {_LONGEST_NAME} characters, not {name!r:.60}.")
         if not callable(make):
             raise Error(f"make must be a function, not {type(make).__name__}. Write ws.declare({name!r}, lambda: ...).")
+        self._refuse_in_run(name)
 
         def survey_key(survey: Survey) -> None:
             survey.add_value("key", key)
@@ -119,6 +120,7 @@ class GPUWorkspace(WorkspaceSettings):
 
     @public
     def __getitem__(self, name: str) -> Any:
+        self._refuse_in_run(name)
         self._store.refresh()
         self._runtime.recovery.settle([name])
         (entry,) = self._store.require([name])
@@ -136,6 +138,13 @@ class GPUWorkspace(WorkspaceSettings):
         for note in notes:
             self._runtime.notices.say(f"{name}: {note}.")
         return value
+
+    def _refuse_in_run(self, name: str) -> None:
+        if self._runtime.is_in_run():
+            raise Error(
+                f"A run saves and depends on only what its cell reaches through variables, so it cannot ask the "
+                f"workspace for {name}. Do that in a cell above, and use the variable here."
+            )
 
     def __contains__(self, name: object) -> bool:
         self._store.refresh()

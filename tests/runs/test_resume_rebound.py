@@ -81,6 +81,14 @@ def test_a_declaration_by_the_api_hands_the_entry_back_too(sh):
         assert sh.value("float(x[0])") == rate
 
 
+@pytest.mark.parametrize("call", ["ws['state']", "ws.declare('state', lambda: xp.zeros(4))"])
+def test_a_run_cannot_change_an_entry_behind_its_variables(sh, call):
+    sh.run("x = ws.declare('state', lambda: xp.zeros(4))", f"def state(): return {call}")
+    assert "Do that in a cell above" in sh.refusal("%%gpu resume adding\nstate()[0] += 1")
+    sh.run("%%gpu resume adding\nx[0] += 1")
+    assert sh.value("float(x[0])") == 1
+
+
 def test_a_run_does_not_start_over_on_what_it_did_to_an_entry_that_it_declares(sh):
     cell = "%%gpu resume adding\n%gpu --keep fixed = xp.ones(4)\n%gpu --keep x = xp.zeros(4)\nx += fixed * rate"
     sh.run("rate = 1", cell, cell)
