@@ -52,6 +52,10 @@ class DrawLog:
                 self.marks[number] = noted
             self._left |= moved
 
+    def allow_start(self) -> None:
+        """A replay may begin with the next step, so what the earlier ones left is of no use to it."""
+        self._left = {}
+
     def take_again(self, number: int, step: Callable[[], Any]) -> Any:
         for key, mark in self.marks.get(number, {}).items():
             if key in self._streams:

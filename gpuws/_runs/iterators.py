@@ -2,9 +2,13 @@
 
 An iterator that can be stored, such as a list's, simply is. Any other is made again and advanced. `enumerate`, `zip`
 and progress bars are looked through, so that this is decided for each iterator under them.
+
+A `state_dict` is only a shortcut, since it may leave out a shuffle buffer or the like. It is taken just before an item
+that is sampled, and trusted if loading it gives that item again.
 """
 
 import collections
+import copy
 import functools
 import inspect
 import io
@@ -41,6 +45,14 @@ class Setting(NamedTuple):
 
 class OtherItems(Error):
     """An iterable that was made again does not give what it gave before."""
+
+
+class BadShortcut(OtherItems):
+    """It was advanced by its `state_dict`, and may yet give them if it starts from its beginning."""
+
+
+def without_shortcuts(states: list[State]) -> list[State]:
+    return [state | {"shortcut": None} for state in states]
 
 
 def is_bar(value: object) -> bool:
@@ -145,27 +157,53 @@ def move_bar(bar: Any, position: int) -> None:
 
 
 class _Steps(Iterator[Any]):
-    """Passes an iterator's items on, and notes its draws and, now and then, an item by which to check a replay."""
+    """Passes an iterator's items on, and notes its draws and, now and then, an item by which to check a replay.
 
-    def __init__(self, iterator: Iterator[Any], log: DrawLog, setting: Setting, sample: tuple[int, str] | None) -> None:
-        self.sample = sample  # The number and the digest of an item.
+    The iterator has been put just before the sample if `earlier` has a shortcut. `iterable` may give new shortcuts.
+    """
+
+    def __init__(
+        self, iterator: Iterator[Any], log: DrawLog, setting: Setting, earlier: State, iterable: object = None
+    ) -> None:
+        self.sample: tuple[int, str] | None = earlier.get("sample")  # The number and the digest of an item.
+        self.shortcut = earlier.get("shortcut")
+        self.taken = self.sample[0] if self.sample and self.shortcut is not None else 0
         self._next, self._log, self._setting = functools.partial(next, iterator), log, setting
-        self._may_draw = not isinstance(iterator, _NEVER_DRAWING)
-        self._number, self._next_sampling = -1, 0.0
+        self._iterable, self._may_draw = iterable, not isinstance(iterator, _NEVER_DRAWING)
+        self._next_sampling = 0.0
 
     def __next__(self) -> Any:
-        number = self._number = self._number + 1
+        number, self.taken = self.taken, self.taken + 1
         if number < self._setting.done:
-            item = self._log.take_again(number, self._next)
-            is_sampled = self._setting.is_checked and self.sample and self.sample[0] == number
-            if is_sampled and self.sample != (number, self._setting.digest(item)):
-                raise OtherItems(self._setting.title)
-            return item
+            return self._take_again(number)
+        if time.monotonic() >= self._next_sampling:
+            return self._take_sample(number)
+        return self._log.take(number, self._next) if self._may_draw else self._next()
+
+    def _take_again(self, number: int) -> Any:
+        step = functools.partial(self._log.take_again, number, self._next)
+        if not self.sample or self.sample[0] != number:
+            return step()
+        try:
+            item = step()
+        except StopIteration:
+            if self.shortcut is None:
+                raise
+            raise BadShortcut(self._setting.title) from None
+        if (self.shortcut is not None or self._setting.is_checked) and self.sample[1] != self._setting.digest(item):
+            raise (OtherItems if self.shortcut is None else BadShortcut)(self._setting.title)
+        return item
+
+    def _take_sample(self, number: int) -> Any:
+        start = time.monotonic()
+        if (shortcut := _own_state(self._iterable)) is not None:
+            self._log.allow_start()
+        spent = time.monotonic() - start
         item = self._log.take(number, self._next) if self._may_draw else self._next()
-        if (now := time.monotonic()) >= self._next_sampling:
-            digest = self._setting.digest(item)
-            self.sample = self.sample if digest is None else (number, digest)
-            self._next_sampling = now + _TIME_PER_SAMPLING * (time.monotonic() - now)
+        start = time.monotonic()
+        if (digest := self._setting.digest(item)) is not None:
+            self.sample, self.shortcut = (number, digest), shortcut
+        self._next_sampling = start + _TIME_PER_SAMPLING * (spent + time.monotonic() - start)
         return item
 
 
@@ -190,33 +228,32 @@ class _Replayed(Iterator[Any]):
         return {
             "marks": self.log.marks,
             "sample": self._steps and self._steps.sample,
-            "own": _own_state(self._value),
+            "shortcut": self._steps and self._steps.shortcut,
             "workers draw": self._earlier.get("workers draw") or self._watch is None or self._watch.has_drawn,
         }
 
     def _open(self) -> None:
-        setting, iterator, own = self._setting, self._value, self._earlier.get("own")
-        if own is not None:
-            iterator.load_state_dict(own)
-            setting = setting._replace(done=0)
+        setting, iterator = self._setting, self._value
+        if (shortcut := self._earlier.get("shortcut")) is not None:
+            iterator.load_state_dict(copy.deepcopy(shortcut))
         if not self._is_open:
             with workers_watched([iterator], setting.generators):
-                take = self.log.take_again if self._setting.done else self.log.take
+                take = self.log.take_again if setting.done else self.log.take
                 iterator = take(_OPENING, functools.partial(iter, iterator))
         is_torchs = type(iterator).__module__ == "torch.utils.data.dataloader" and fits("DataLoader's iterator")
         if is_torchs:
             _require_repeatable(iterator, setting.title)
-        passed = 0
         if is_torchs and not isinstance(
             iterator._dataset, origins.library_class("torch.utils.data", "IterableDataset")
         ):
             # Only the sampler is followed, so that batches can be passed over without being loaded.
-            self._steps = _Steps(iterator._sampler_iter, self.log, setting, self._earlier.get("sample"))
+            self._steps = _Steps(iterator._sampler_iter, self.log, setting, self._earlier)
             self._iterator, iterator._sampler_iter = iterator, self._steps
             self._watch = iterator._collate_fn if isinstance(iterator._collate_fn, WorkerWatch) else None
             passed = _pass_over(self._steps, self._unneeded_batches(iterator, setting.done))
         else:
-            self._iterator = self._steps = _Steps(iterator, self.log, setting, self._earlier.get("sample"))
+            self._iterator = self._steps = _Steps(iterator, self.log, setting, self._earlier, self._value)
+            passed = self._steps.taken
         if passed + _pass_over(self._iterator, setting.done - passed) < setting.done and setting.is_checked:
             raise OtherItems(setting.title)
 
@@ -233,7 +270,7 @@ def _own_state(value: Any) -> Any:
     if modules.is_module(value) or not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
         return None
     is_accelerates = is_loader(value) and not getattr(value, "use_stateful_dataloader", True)
-    return None if is_accelerates else value.state_dict()
+    return None if is_accelerates else copy.deepcopy(value.state_dict())
 
 
 def _require_repeatable(iterator: Any, title: str) -> None:

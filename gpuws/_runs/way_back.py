@@ -18,7 +18,7 @@ from . import obstacles, process_settings
 from .attempts import Attempt, Save
 from .cell import Cell
 from .draws import workers_watched
-from .iterators import Loop, OtherItems, Setting, State, is_bar, move_bar
+from .iterators import BadShortcut, Loop, OtherItems, Setting, State, is_bar, move_bar, without_shortcuts
 from .originals import is_original
 from .selection import FIGURES
 from .variables import Variables, take_place_of, was_saved
@@ -171,6 +171,10 @@ class WayBack:
         states = [state if "marks" in state else {} for state in states] if is_edited else states
         try:
             return Loop(iterable, setting._replace(is_checked=not self._is_accepted), states)
+        except BadShortcut:
+            first.states = without_shortcuts(states)
+            self.rewind(number)
+            return self.loop_again(number, setting)
         except OtherItems:
             name = self._attempt.name
             raise Error(

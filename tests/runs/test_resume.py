@@ -450,26 +450,6 @@ def test_files_are_appended_to_and_read_on(sh):
     assert sh.value("open('out.txt').read()") == "a\nb\nc\nd\ne\n"
 
 
-def test_an_iterables_own_state_is_used(sh):
-    above = """
-        made = []
-        class Stream:
-            at = 0
-            def __iter__(self):
-                while self.at < 6:
-                    self.at += 1
-                    tick()
-                    yield self.at
-            def state_dict(self): return dict(at=self.at)
-            def load_state_dict(self, state): self.at = state["at"]
-    """
-    cell = "%%gpu resume streaming\nfor item in Stream():\n    made.append(item)"
-    sh.run(above)
-    cut_short(sh, cell, at=5)
-    sh.run(above, cell)
-    assert (sh.value("made"), ticks(sh)) == ([1, 2, 3, 4, 5, 6], 2)
-
-
 def test_an_iterable_that_gives_other_items_is_not_passed_over_silently(sh):
     cell = "%%gpu resume drawing\nfor item in (os.urandom(8) for _ in range(6)):\n    tick()"
     cut_short(sh, cell)
@@ -490,6 +470,7 @@ def test_an_iterable_that_gives_other_items_is_not_passed_over_silently(sh):
         ),
         ("box = [threading.Lock()]", "for i in range(9): tick(); box.append(i)", "box[0] is a lock"),
         ("", "with open('a.txt', 'w') as f:\n    for i in range(9): tick()", "is open for overwriting round a loop"),
+        ("import contextlib", "with contextlib.ExitStack() as s:\n    for i in range(9): tick()", "s is an ExitStack"),
         ("f = open('a.txt', 'w')", "for i in range(9): tick(); f.write('.')", "f is open for overwriting"),
         (
             "",
