@@ -245,7 +245,7 @@ class Cell:
             calls = (call for part in self.header(number) for call in ast.walk(part) if isinstance(call, ast.Call))
             for call in calls if self.is_with(number) else ():
                 modes = [*call.args[:2], *(keyword.value for keyword in call.keywords if keyword.arg == "mode")]
-                is_opening = ast.unparse(call.func).endswith(("open", "File"))
+                is_opening = ast.unparse(call.func).endswith(("open", "File", "Store", "Dataset"))
                 texts = (str(mode.value) for mode in modes if isinstance(mode, ast.Constant))
                 if is_opening and any(map(_OVERWRITING_MODE.fullmatch, texts)):
                     raise overwriting_refusal(f"{ast.unparse(call):.100}, on line {call.lineno},")

@@ -49,6 +49,11 @@ def is_overwriting(file: Any) -> bool:
     return not is_standard and str(getattr(file, "mode", "")).startswith(("w", "x"))
 
 
+def flush_hdf5(value: Any) -> None:
+    if issubclass(type(value), library_class("h5py", "HLObject")) and value:  # One that has been closed is false.
+        value.file.flush()
+
+
 def position_of(tool: Any) -> int | None:
     """Of a progress bar that is moved by hand, or of a file that is read."""
     if is_bar(tool) and tool.iterable is None:

@@ -4,6 +4,7 @@ import contextlib
 import heapq
 import os
 import pathlib
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -31,6 +32,20 @@ def _is_result(path: str) -> bool:
     is_scratch = steps[0] == os.pardir and path.startswith((tempfile.gettempdir() + os.sep, "/dev/shm/"))
     is_hidden = any(step.startswith(".") and step != os.pardir for step in steps)
     return not (is_scratch or is_hidden) and os.path.isfile(path)
+
+
+def being_overwritten() -> set[str]:
+    """Those that the process has open neither to read nor to append, whichever library opened them."""
+    if sys.platform != "linux":
+        return set()
+    import fcntl
+
+    paths = set()
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # It has been closed meanwhile.
+            if fcntl.fcntl(int(number), fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY:
+                paths.add(os.readlink(f"/proc/self/fd/{number}"))
+    return set(filter(_is_result, paths))
 
 
 def stamps(earlier: Mapping[str, Stamp], written: Iterable[str] = ()) -> dict[str, Stamp]:

@@ -1,10 +1,12 @@
 """Choosing what each save of a run takes, and refusing a run that a save would not bring back whole."""
 
+import contextlib
 import inspect
+import os
 import queue
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from .._declarations.cell_inputs import CellInputs
@@ -16,7 +18,7 @@ from .._values.adapters import figures
 from .._values.adapters.modules import calls_compiled_in_place, is_trainer, users_hooks
 from .._values.header import header_of
 from .._values.skeleton import Unstorable, take_apart
-from . import obstacles, trainers
+from . import obstacles, outputs, trainers
 from .cell import Cell, overwriting_refusal
 from .iterators import can_store, is_bar
 from .originals import is_original
@@ -78,7 +80,8 @@ class Selection:
         self._hooks = {name: (identity(each), users_hooks(each)) for name, each in found.items()}
         self._compiled = {call for each in found.values() for call in calls_compiled_in_place(each)}
         self._watched = UnsavedWatch(variables, self._unsaved)
-        self._open_before = weakref.WeakSet(figures.managers())
+        self._figures_before = weakref.WeakSet(figures.managers())
+        self._overwritten_before = outputs.being_overwritten() if cell.loops else set()
 
     def _candidates(self) -> dict[str, Any]:
         found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
@@ -158,7 +161,8 @@ class Selection:
                 values[name] = value
         remade = [self._remaking(name, tools[name], place, needed) for name in tools.keys() & rebound]
         values |= self._opening_trainers({name: tool for name, tool in tools.items() if is_trainer(tool)})
-        opened = {each.num: each.canvas.figure for each in figures.managers() if each not in self._open_before}
+        self._settle_contexts(self._variables.values(place.bound_again), values.keys() | tools.keys())
+        opened = {each.num: each.canvas.figure for each in figures.managers() if each not in self._figures_before}
         values |= {FIGURES: opened} if opened else {}
         return Selected(values, sorted(n for n in remade if n is not None), self._settled(tools, place))
 
@@ -182,6 +186,8 @@ class Selection:
         """Flush the files, and tell where they and the progress bars are."""
         files = {name: tool for name, tool in tools.items() if obstacles.is_file(tool)} | self._files
         marks = {name: mark for name, tool in tools.items() if (mark := obstacles.position_of(tool)) is not None}
+        for value in self._variables.values(self._unsaved).values():
+            obstacles.flush_hdf5(value)
         for name, file in files.items():
             if file.closed:
                 continue
@@ -193,6 +199,19 @@ class Selection:
             if place.loop is not None and is_lost:
                 raise obstacles.iterator_refusal(name)
         return marks
+
+    def _settle_contexts(self, contexts: dict[str, Any], seen_to: Container[str]) -> None:
+        """A `with` header makes these again. One that is not saved may be a writer of any library's."""
+        for name, context in contexts.items():
+            if isinstance(context, contextlib.ExitStack):
+                raise Error(
+                    f"{name} is an ExitStack, and a resumed run would not enter its contexts again. Name them in the "
+                    "header of the with statement."
+                )
+            if name not in seen_to:
+                obstacles.flush_hdf5(context)
+                for path in sorted(outputs.being_overwritten() - self._overwritten_before):
+                    raise overwriting_refusal(os.path.basename(path))
 
     def changed_but_unsaved(self) -> list[Unstorable]:
         changed = self._watched.changed() - self.rebound() if self._unsaved else set()
