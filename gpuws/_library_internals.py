@@ -276,6 +276,12 @@ RELIANCES = {
         "figures cannot be declared or kept",
         needed_to_store=("matplotlib.figure:Figure",),
     ),
+    "Matplotlib's transforms": Reliance(
+        "matplotlib.figure",
+        _in("matplotlib.transforms", "TransformNode.__init__(_parents)"),
+        "Each has the addresses of others, which differ between equal figures.",
+        "a figure that is made again counts as changed",
+    ),
     "JAX's arrays": Reliance(
         "jax",
         _in("jax._src.array", "ArrayImpl"),

@@ -28,6 +28,7 @@ _TRACES_OF_USE = frozenset(
         "_original_object_hash",  # Of a generation config, and different in each process.
         "_output_capturing_hooks_installed",
         "_readonly",
+        "_stop_words_id",  # An address, in scikit-learn's vectorizers.
         "_zero_grad_profile_name",
     }
 )
@@ -97,9 +98,15 @@ def _of_module(owner: Any, comparer: Comparer) -> object:
     return comparer.state_of(type(owner), attributes)
 
 
-def _of_hook_handle(handle: Any, comparer: Comparer) -> object:
-    """It has only a hook's number and table, and the hook counts with its module."""
+def _of_serial_number(value: Any, comparer: Comparer) -> object:
+    """It only numbers things across the process. A hook, for one, counts with its module and not with its handle."""
     return None
+
+
+def _of_figure_part(part: Any, comparer: Comparer) -> object:
+    """A figure has its number in pyplot, and a transform has the addresses of those that depend on it."""
+    state = comparer.state_of(type(part), comparer.reduce(part)[2])
+    return {name: value for name, value in state.items() if name not in ("_number", "_parents")}
 
 
 def _of_compiled_module(module: Any, comparer: Comparer) -> object:
@@ -170,9 +177,9 @@ def _of_method(method: Any, comparer: Comparer) -> object:
     return [getattr(method, "__func__", None) or method.__name__, method.__self__]
 
 
-def _of_partial(function: Any, comparer: Comparer) -> object:
-    """Its table of attributes is made when it is first asked for."""
-    form: Any = by_reduction(function, comparer)
+def _with_lazy_attributes(value: Any, comparer: Comparer) -> object:
+    """Its table of attributes ends its state, and is made when it is first asked for."""
+    form: Any = by_reduction(value, comparer)
     if type(form[2]) is tuple:
         form[2] = (*form[2][:-1], form[2][-1] or None)
     return form
@@ -209,14 +216,20 @@ _FORMS: tuple[tuple[str, str, Callable[[Any, Comparer], object]], ...] = (
     ("enum", "Enum", _of_enum),
     ("types", "MethodType", _of_method),
     ("types", "BuiltinMethodType", _of_method),
-    ("functools", "partial", _of_partial),
+    ("functools", "partial", _with_lazy_attributes),
+    ("io", "StringIO", _with_lazy_attributes),
+    ("io", "BytesIO", _with_lazy_attributes),
     ("pathlib", "PurePath", _of_path),
     ("os", "_Environ", _of_environment),
     ("numpy.ma", "MaskedArray", _of_masked_array),
     ("torch._dynamo.eval_frame", "OptimizedModule", _of_compiled_module),
     ("torch.nn", "Module", _of_module),
     ("torch.optim", "Optimizer", _of_module),
-    ("torch.utils.hooks", "RemovableHandle", _of_hook_handle),
+    ("torch.utils.hooks", "RemovableHandle", _of_serial_number),
+    ("flax.ids", "FlaxId", _of_serial_number),
+    ("matplotlib.cbook", "CallbackRegistry", _of_serial_number),
+    ("matplotlib.figure", "Figure", _of_figure_part),
+    ("matplotlib.transforms", "TransformNode", _of_figure_part),
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase", _of_tokenizer),
     ("transformers.trainer", "Trainer", _of_trainer),
     ("scipy.sparse._data", "_data_matrix", _of_sparse_matrix),

@@ -47,6 +47,13 @@ def test_a_finished_run_leaves_its_figure_open_for_the_next_cell(lab):
         assert k.value("plt.get_fignums(), len(plt.gca().lines), cuts.tick.count") == ([1], 3, 3)
 
 
+def test_a_figure_that_is_made_again_above_the_run_is_no_change(lab):
+    k = lab.kernel(MPLBACKEND="agg")
+    for _ in range(2):
+        k.run(ABOVE, "fig, ax = plt.subplots()", "%%gpu resume drawing\nfor i in range(3): tick(); ax.plot([0, i])")
+        assert k.value("plt.gca() is ax, len(ax.lines), cuts.tick.count") == (True, 3, 3)
+
+
 def test_keeping_a_figure_opens_no_other(lab):
     k = lab.kernel(MPLBACKEND="agg")
     k.run(ABOVE, "fig, ax = plt.subplots()", "%gpu keep --all", "%gpu checkpoint", "ax.plot([1]);", "%gpu rollback")

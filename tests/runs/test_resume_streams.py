@@ -54,6 +54,14 @@ def test_a_writer_that_would_begin_its_file_anew_is_refused_at_once(sh, module, 
     assert sh.value("cuts.tick.count") <= 1
 
 
+@pytest.mark.parametrize(("kind", "piece"), [("StringIO", "'.'"), ("BytesIO", "b'.'")])
+def test_a_file_in_memory_is_saved_as_any_variable_is(sh, kind, piece):
+    sh.run("import cuts, io; cuts.plan()")
+    for _ in range(2):
+        sh.run(f"out = io.{kind}()", f"%%gpu resume writing\nfor i in range(3): tick(); out.write({piece})")
+        assert sh.value("len(out.getvalue()), cuts.tick.count") == (3, 3)
+
+
 def test_an_hdf5_file_is_flushed_with_each_save(forked):
     require("h5py")
     cell = "%%gpu resume writing\nwith h5py.File('o.h5', 'a') as f:\n    for i in range(6): tick(); f[str(i)] = i"
