@@ -284,7 +284,7 @@ def _of_cupy(array: Any) -> tuple[Elements, object]:
 
 def _of_tensor(tensor: Any) -> tuple[Elements, object]:
     with tensors.without_overrides():
-        if not tensors.is_dense(tensor):
+        if not tensors.is_dense(tensor) or (tensor.numel() and not tensor.untyped_storage().nbytes()):
             raise NotDense
         elements = tensors.elements_of(tensor)
         if tensors.wants_gradient(tensor):

@@ -226,6 +226,19 @@ def test_a_fitted_estimator_and_a_jax_tree(xp):
     assert digest_of(first) == digest_of(again) != digest_of(other)
 
 
+def test_a_tensor_whose_storage_has_been_freed_is_not_read():
+    tensor = library("torch").ones(9999, device=DEVICE)
+    before = digest_of(tensor)
+    tensor.untyped_storage().resize_(0)  # As offloading does.
+    assert digest_of(tensor) != before
+
+
+def test_a_vectorizer_does_not_count_by_the_address_of_its_stop_words():
+    text = library("sklearn.feature_extraction.text")
+    first, second = (text.TfidfVectorizer(stop_words=["the"]).fit(["the cat"]) for _ in range(2))
+    assert digest_of(first) == digest_of(second) != digest_of(second.fit(["the dog"]))
+
+
 @pytest.mark.parametrize("name", ["cache", "_feature_cache"])
 def test_an_attribute_of_a_namespace_counts_whatever_its_name(name):
     assert digest_of(argparse.Namespace(**{name: "a"})) != digest_of(argparse.Namespace(**{name: "b"}))
