@@ -88,6 +88,19 @@ def test_a_model_with_weight_norm_is_rolled_back_twice(sh):
         assert sh.value("model(X).tolist() == expected and model.training")
 
 
+@pytest.mark.filterwarnings("ignore:Sparse:UserWarning")
+@pytest.mark.parametrize("size", [2, 3000])
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize("change", ["graph.values().mul_(2)", "graph.add_(graph)", "graph.zero_()"])
+def test_a_sparse_tensor_is_rolled_back(sh, layout, size, change):
+    require("torch")
+    sh.run(SETUP, f"%gpu --keep graph = torch.eye({size}, device=DEVICE).to_sparse(layout=torch.sparse_{layout})")
+    sh.run("%gpu checkpoint")
+    for _ in range(2):
+        sh.run(change, "%gpu rollback")
+        assert sh.value(f"graph.to_dense().equal(torch.eye({size}, device=DEVICE))")
+
+
 def test_views_and_plain_containers_see_the_old_values(sh):
     sh.run("%gpu --keep x = xp.arange(6.0).reshape(2, 3).T", "%gpu --keep d = {'a': xp.zeros(3), 7: xp.ones(2)}")
     sh.run("%gpu --keep --object log = {'losses': [1], 'small': np.zeros(2), 'large': xp.zeros(5000), 'seen': {1}}")

@@ -217,6 +217,10 @@ def _state(tensor: Any, traversal: Traversal) -> tuple[Any, ...] | None:
     return (attributes, hooks) if attributes or hooks else None
 
 
+def _sparse_parts(tensor: Any) -> list[Any]:
+    return [getattr(tensor.detach(), part)().detach() for part in _SPARSE_PARTS[str(tensor.layout)]]
+
+
 def reduce_tensor(tensor: Any, traversal: Traversal) -> Reduction:
     with without_overrides():
         if isinstance(tensor, _torch().nn.parameter.UninitializedTensorMixin):
@@ -228,8 +232,7 @@ def reduce_tensor(tensor: Any, traversal: Traversal) -> Reduction:
             if tensor.layout is _torch().strided:
                 make, arguments = dense_tensor, (*head, tensor.untyped_storage(), *_geometry(tensor))
             else:
-                layout = str(tensor.layout)
-                parts = [getattr(tensor.detach(), part)().detach() for part in _SPARSE_PARTS[layout]]
+                layout, parts = str(tensor.layout), _sparse_parts(tensor)
                 is_coalesced = tensor.is_sparse and tensor.is_coalesced()
                 make, arguments = _sparse_tensor, (*head, layout, tuple(tensor.shape), is_coalesced, *parts)
             return make, arguments, _state(tensor, traversal), None, None, set_state
@@ -310,12 +313,20 @@ def reset(tensor: Any, requires_grad: bool) -> None:
             vars(tensor).clear()
 
 
+def _places(tensor: Any) -> object:
+    if is_dense(tensor):
+        return tensor.data_ptr(), _geometry(tensor)
+    return tensor.shape, tensor.is_sparse and tensor.is_coalesced(), list(map(_places, _sparse_parts(tensor)))
+
+
 def become(live: Any, loaded: Any) -> bool:
     """Put a tensor on another's memory, with its shape and flag, and no gradient or state. False if PyTorch cannot."""
     with without_overrides():
         if not (is_ordinary(live) and is_ordinary(loaded) and live.is_leaf and live.layout is loaded.layout):
             return False
-        if not is_dense(live) or (live.data_ptr(), _geometry(live)) != (loaded.data_ptr(), _geometry(loaded)):
+        if _places(live) != _places(loaded):
+            if not (is_dense(live) or live.is_sparse):  # Setting the data of a compressed one changes only its shape.
+                return False
             reset(live, requires_grad=False)  # The other dtype may not allow a gradient.
             with _torch().inference_mode(live.is_inference()):
                 _torch()._C.TensorBase.data.__set__(live, loaded.detach())
