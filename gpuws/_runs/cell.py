@@ -13,6 +13,7 @@ so `break`, `continue`, `else` and `finally` keep their meaning, and every state
 import ast
 import copy
 import difflib
+import inspect
 import itertools
 import re
 from collections.abc import Iterator
@@ -74,7 +75,13 @@ class Cell:
     def __init__(self, source: str, filename: str = "<resume cell>") -> None:
         self.source, self._filename = source, filename
         self._tree = ast.parse(source, filename)
-        compile(self._tree, filename, "exec", dont_inherit=True)  # Some syntax errors show only now.
+        # Some syntax errors show only now.
+        code = compile(self._tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        if code.co_flags & inspect.CO_COROUTINE:
+            raise Error(
+                "A resume cell cannot await, as no cell magic can. Run the coroutine on another thread, as by "
+                "ThreadPoolExecutor().submit(asyncio.run, coroutine).result()."
+            )
         self.statements: list[ast.stmt] = []
         self._places: dict[ast.stmt, _Place] = {}
         self._number_block(self._tree.body, None)

@@ -24,6 +24,7 @@ from .._errors import Error
 from .._library_internals import fits
 from .._values.adapters import modules, tensors
 from .._values.reducer import Reducer
+from .bars import is_bar, move_bar
 from .draws import DrawLog, WorkerWatch, is_loader, streams_of, workers_watched
 
 _SEQUENCES = (range, list, tuple, str, bytes, dict, set, frozenset, collections.deque, np.ndarray)
@@ -53,10 +54,6 @@ class BadShortcut(OtherItems):
 
 def without_shortcuts(states: list[State]) -> list[State]:
     return [state | {"shortcut": None} for state in states]
-
-
-def is_bar(value: object) -> bool:
-    return issubclass(type(value), origins.library_class("tqdm.std", "tqdm"))
 
 
 def _bar_of(value: Any) -> Any:
@@ -148,12 +145,6 @@ def _shown_by(bar: Any, items: Iterator[Any], done: int) -> Iterator[Any]:
     own, bar.iterable = bar.iterable, hand_over()
     move_bar(bar, bar.n + done)
     yield from bar
-
-
-def move_bar(bar: Any, position: int) -> None:
-    if position != bar.n and not bar.disable:
-        bar.n = bar.last_print_n = bar.initial = position
-        bar.refresh()
 
 
 class _Steps(Iterator[Any]):

@@ -15,9 +15,9 @@ from .._errors import Error, suggestion
 from .._origins import library_class
 from .._values.adapters import modules, tensors
 from .._values.reducer import walk
+from .bars import is_bar
 from .cell import Cell
 from .flow import names_read
-from .iterators import is_bar
 
 # They report to the outside or do work for the cell, and what it computes does not depend on their state.
 _TOOLS = re.compile(

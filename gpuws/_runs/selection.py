@@ -19,14 +19,17 @@ from .._values.adapters.modules import calls_compiled_in_place, is_trainer, user
 from .._values.header import header_of
 from .._values.skeleton import Unstorable, take_apart
 from . import obstacles, outputs, trainers
+from .bars import is_bar, tasks_of
 from .cell import Cell, overwriting_refusal
-from .iterators import can_store, is_bar
+from .iterators import can_store
 from .originals import is_original
 from .parts import Parts
 from .unsaved import UnsavedWatch
 from .variables import Variables, is_code
 
-FIGURES = "(figures)"  # Those that the cell has open in pyplot, by number. They are saved beside the variables.
+# These are saved beside the variables.
+FIGURES = "(figures)"  # Those that the cell has open in pyplot, by number.
+TASKS = "(tasks)"  # Those of its progress bars, by variable.
 
 
 class Place(NamedTuple):
@@ -162,9 +165,13 @@ class Selection:
         remade = [self._remaking(name, tools[name], place, needed) for name in tools.keys() & rebound]
         values |= self._opening_trainers({name: tool for name, tool in tools.items() if is_trainer(tool)})
         self._settle_contexts(self._variables.values(place.bound_again), values.keys() | tools.keys())
-        opened = {each.num: each.canvas.figure for each in figures.managers() if each not in self._figures_before}
-        values |= {FIGURES: opened} if opened else {}
+        values |= self._beside_variables({} if place.loop is None else tools)
         return Selected(values, sorted(n for n in remade if n is not None), self._settled(tools, place))
+
+    def _beside_variables(self, tools: dict[str, Any]) -> dict[str, Any]:
+        opened = {each.num: each.canvas.figure for each in figures.managers() if each not in self._figures_before}
+        tasks = {name: own for name, tool in tools.items() if (own := tasks_of(tool))}
+        return {name: value for name, value in ((FIGURES, opened), (TASKS, tasks)) if value}
 
     def _remaking(self, name: str, tool: Any, place: Place, needed: set[str]) -> int | None:
         is_over = obstacles.is_closed(tool) or (place.loop is None and (is_bar(tool) or obstacles.is_file(tool)))

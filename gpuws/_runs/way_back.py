@@ -16,11 +16,12 @@ from .._values.adapters import figures
 from .._values.generators import global_state
 from . import obstacles, process_settings
 from .attempts import Attempt, Save
+from .bars import is_bar, move_bar, put_back_tasks
 from .cell import Cell
 from .draws import workers_watched
-from .iterators import BadShortcut, Loop, OtherItems, Setting, State, is_bar, move_bar, without_shortcuts
+from .iterators import BadShortcut, Loop, OtherItems, Setting, State, without_shortcuts
 from .originals import is_original
-from .selection import FIGURES
+from .selection import FIGURES, TASKS
 from .variables import Variables, take_place_of, was_saved
 
 DEFINITIONS, HEADERS = "(definitions)", "(headers)"  # They are saved beside the variables.
@@ -57,7 +58,7 @@ class WayBack:
         self.loop = -1 if last.loop is None else self._find_loop(last.loop)
         self._to_make = self._renumbered(dict.fromkeys(last.remade))
         self._rewound: dict[str, Any] = {}  # The variables that have gone back further than the save.
-        self._figures: dict[int, Any] = {}
+        self._extras: dict[str, Any] = {}
         self._random_state = global_state.capture() | last.random_state
 
     def _renumbered(self, by_number: dict[int, Any]) -> dict[int, Any]:
@@ -91,8 +92,8 @@ class WayBack:
                 exec(self._cell.compiled_alone(number), variables.namespace)
             self.defined |= variables.values(self._cell.bound_by(number))
         variables.put_back(label, settings if self.definitions else ())  # Now those of what has been imported.
-        extras = variables.put_back(label, names, [HEADERS, FIGURES] if is_whole else [HEADERS])
-        stored, self._figures = extras.get(HEADERS, {}), extras.get(FIGURES, {})
+        self._extras = variables.put_back(label, names, [HEADERS, FIGURES, TASKS] if is_whole else [HEADERS])
+        stored = self._extras.pop(HEADERS, {})
         self.headers = self._renumbered({number: Header(**fields) for number, fields in stored.items()})
         self._to_make |= {
             n: None for n, first in self.headers.items() if first.is_again and self._cell.is_assignment(n)
@@ -198,8 +199,10 @@ class WayBack:
         self._make_tools(before=len(self._cell.statements))
         variables.put_back(self._attempt.label("last"), [n for n in self._changed if "." in n and self._is_astray(n)])
         self._move_tools(self._last.marks)
-        figures.reopen(self._figures)
-        self._rewound, self._figures = {}, {}
+        for name, progress in variables.values(tasks := self._extras.pop(TASKS, {})).items():
+            put_back_tasks(progress, tasks[name])
+        figures.reopen(self._extras.pop(FIGURES, {}))
+        self._rewound = {}
         global_state.restore(self._random_state)
 
     def _disturbed(self) -> set[str]:

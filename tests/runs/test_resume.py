@@ -471,6 +471,7 @@ def test_an_iterable_that_gives_other_items_is_not_passed_over_silently(sh):
         ("box = [threading.Lock()]", "for i in range(9): tick(); box.append(i)", "box[0] is a lock"),
         ("", "with open('a.txt', 'w') as f:\n    for i in range(9): tick()", "is open for overwriting round a loop"),
         ("import contextlib", "with contextlib.ExitStack() as s:\n    for i in range(9): tick()", "s is an ExitStack"),
+        ("import asyncio", "for i in range(9): tick(); await asyncio.sleep(0)", "cannot await"),
         ("f = open('a.txt', 'w')", "for i in range(9): tick(); f.write('.')", "f is open for overwriting"),
         (
             "",

@@ -192,6 +192,23 @@ def test_a_writer_is_not_made_again_for_a_file_that_the_run_has_closed(sh):
     assert run_all(sh, "del f, rows", cell) == 0
 
 
+def test_richs_progress_comes_back_with_its_tasks(sh):
+    require("rich")
+    cell = """
+        %%gpu resume r
+        with Progress(disable=True) as progress:
+            progress.remove_task(progress.add_task("loading"))
+            task = progress.add_task("training", total=6, loss=1)
+            for i in range(6): tick(); progress.advance(task)
+    """
+    sh.run("import cuts; from rich.progress import Progress; cuts.plan(True, 4)")
+    assert sh.attempt(cell).error == "KeyboardInterrupt"
+    assert "goes on" in sh.run("cuts.plan()", cell)
+    assert sh.value("[(t.description, t.completed, t.fields) for t in progress.tasks]") == [
+        ("training", 6, {"loss": 1})
+    ]
+
+
 def test_a_loop_is_not_saved_while_its_rows_are_uncommitted(sh):
     sh.run("import sqlite3; db = sqlite3.connect('rows.db'); db.execute('create table t(i)'); cuts.plan(True)")
     assert "not saved while db has changes" in sh.run(LOOP.format("", "db.execute('insert into t values (1)')"))
