@@ -183,3 +183,21 @@ def test_what_a_value_hides_counts_for_code_that_can_get_at_it(framework_kernel,
     for factor, word in (2, "created"), (2, unchanged), (3, "rebuilt"):
         said = framework_kernel.run(f"import {library}; {above.format(factor)};", f"%gpu x = float({expression})")
         assert status(said).startswith(word) and framework_kernel.value("float(x)") == factor
+
+
+@pytest.mark.parametrize(
+    ("above", "expression"),
+    [
+        ("plan = pl.scan_parquet('data/t.parquet')", "plan.collect()"),
+        ("""query = "select a from read_parquet('data/t.parquet')\"""", "pl.SQLContext().execute(query).collect()"),
+        ("pass", "pl.sql('select a from table1').collect()"),
+    ],
+    ids=["lazy frame", "file in a query", "variable in a query"],
+)
+def test_what_a_query_reads_counts(k, above, expression):
+    require("polars")
+    k.run("import polars as pl; os.makedirs('data', exist_ok=True)")
+    for value in (1, 2):
+        k.run(f"table1 = pl.DataFrame(dict(a=[{value}])); table1.write_parquet('data/t.parquet')", above)
+        k.run(f"%gpu x = {expression}")
+        assert k.value("x.item()") == value

@@ -5,6 +5,7 @@ import copy
 import functools
 import glob
 import os
+import re
 import sys
 import threading
 import urllib.parse
@@ -25,6 +26,7 @@ _WATCHES = "file read watches"
 _LONGEST_PATH = 4096
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_EXCL
 _GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
+_QUOTED_PATH = re.compile(r"""['"]([^'"\s/]*/[^'"\s]*)['"]""")
 _AUDIT_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.mkdir", "os.rename", "sqlite3.connect", *_GLOBS})
 
 # Calls that raise no audit event, and the event that each stands for.
@@ -298,7 +300,9 @@ def _may_be_path(text: str) -> bool:
 
 
 def paths_among(texts: Iterable[str]) -> set[str]:
-    return {tidy(os.path.expanduser(text)) for text in texts if _may_be_path(text)}
+    """Also those in quotes within a text, as in a query or a command."""
+    found = (each for text in texts for each in (text, *_QUOTED_PATH.findall(text[:_LONGEST_PATH])))
+    return {tidy(os.path.expanduser(text)) for text in found if _may_be_path(text)}
 
 
 def tidy(path: str) -> str:

@@ -130,6 +130,11 @@ def _has_only_identity(value: object) -> bool:
     return kind is object or is_iterator or kind.__module__.partition(".")[0] == "gpuws" or foreign.is_handle(value)
 
 
+def _hides_its_files(kind: type) -> bool:
+    """A plan that native code reads files for later, and whose paths no traversal finds."""
+    return issubclass(kind, origins.library_class("polars", "LazyFrame"))
+
+
 def _digest(facts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(marshal.dumps(facts, 2)) if facts else ""
 
@@ -267,7 +272,7 @@ class Reading:
         if summary.definitions:  # In an object, which function it holds is state, as an activation is a model's.
             self._facts["state" if task.part == "state" else "code"].append(summary.names.digest())
         self._unsummed[task.part] += summary.arrays
-        self._is_partial |= summary.is_partial and task.part != "code"
+        self._is_partial |= (summary.is_partial or any(map(_hides_its_files, summary.kinds))) and task.part != "code"
         self.arrays += [*(array for array, _ in summary.arrays), *summary.small_arrays]
         self.texts += summary.texts
         self._shared.notice_libraries([*summary.kinds, *summary.definitions, *set(map(type, summary.set_aside))])

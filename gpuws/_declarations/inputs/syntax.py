@@ -34,7 +34,7 @@ _LISTING_METHODS: dict[str, Extent] = {
     "named_parameters": "parameters",
 }
 # They find the caller's variables by the names in a text: pandas, numexpr, and IPython's magics and shell commands.
-_EVALUATING_TEXT = {"query", "eval", "evaluate", "run_line_magic", "run_cell_magic", "system", "getoutput"}
+_EVALUATING_TEXT = {"query", "sql", "eval", "evaluate", "run_line_magic", "run_cell_magic", "system", "getoutput"}
 _ROOM_FACTOR = 10
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
