@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class Execution:
         self.seeking = way is not None  # It is on the way to the saved position.
         self.dues = [0.0 if saves.budget or way else math.inf] * len(cell.statements)  # When a loop is next to call.
         self.bound = saves.selection.bound
+        self.thread = threading.current_thread()
         self.item: object = None
         self.result: object = None
         self._attempt, self._cell, self._variables, self._saves, self._way = attempt, cell, variables, saves, way

@@ -187,8 +187,8 @@ class Runtime:
 
     def is_in_run(self) -> bool:
         """Whether this thread is executing a resume cell. Asking must not load the code of runs."""
-        is_main = threading.current_thread() is threading.main_thread()
-        return is_main and "runs" in vars(self) and self.runs.runner.running is not None
+        running = self.runs.runner.running if "runs" in vars(self) else None
+        return running is not None and running[1].thread is threading.current_thread()
 
     def may_have_runs(self) -> bool:
         return any(copy.is_automatic for copy in self.checkpoints.all())

@@ -89,6 +89,14 @@ def test_a_run_cannot_change_an_entry_behind_its_variables(sh, call):
     assert sh.value("float(x[0])") == 1
 
 
+def test_another_thread_may_ask_for_an_entry_during_a_run(sh):
+    sh.run("%gpu x = xp.ones(4)", "from concurrent.futures import ThreadPoolExecutor")
+    sh.run(
+        "%%gpu resume asking\nwith ThreadPoolExecutor() as pool: size = pool.submit(ws.__getitem__, 'x').result().size"
+    )
+    assert sh.value("size") == 4
+
+
 def test_a_run_does_not_start_over_on_what_it_did_to_an_entry_that_it_declares(sh):
     cell = "%%gpu resume adding\n%gpu --keep fixed = xp.ones(4)\n%gpu --keep x = xp.zeros(4)\nx += fixed * rate"
     sh.run("rate = 1", cell, cell)
