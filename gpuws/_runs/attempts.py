@@ -41,7 +41,7 @@ class Left(Struct):
     earlier_random_state: dict[str, Any]  # Just before that. A generator that it does not use may have another seed.
     not_its_own: list[str] = []  # The inputs that something else had changed by then, by their labels.
     new_parts: dict[str, str] = {}  # The fingerprints of the attributes and settings that it has added.
-    moment: float = field(default_factory=time.time)
+    moment: float = field(default_factory=time.time)  # When it last added them.
 
 
 class Start(Struct):

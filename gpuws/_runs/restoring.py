@@ -1,5 +1,6 @@
 """What `%gpu restore` does about runs. A run is put back whole or not at all, so the state is one that it had."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -115,6 +116,9 @@ class Restoring:
         wanted = (now.absent & saved.keys()) - {each.name for each in staying}
         if last and (wanted := {name for name in wanted if not self._store.entry(name)}):
             WayBack(attempt, last, Cell(last.source), self._variables, False).put_back(wanted)
+            if (left := attempt.start.left) and wanted & left.new_parts.keys():  # Starting over takes these away.
+                left.moment = time.time()
+                attempt.update(left=left)
         return wanted
 
 

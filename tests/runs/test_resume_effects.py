@@ -242,6 +242,15 @@ def test_an_attribute_that_restore_has_added_is_no_edit_to_its_class(sh):
     assert run_all(sh, above, "%gpu restore", cell) == 0
 
 
+def test_starting_over_takes_away_an_attribute_that_restore_has_added_after_a_restart(forked):
+    cell = "%%gpu resume r\nn += 1\nif n == 1: S.last = n"
+    forked.run("class S: pass", "n = 0", cell)
+    forked.restart()
+    assert forked.run("class S: pass", "n = 5", "%gpu restore", "S.last") == "1"
+    forked.run(cell)
+    assert forked.value("n, hasattr(S, 'last')") == (6, False)
+
+
 FORKED = """
 import contextlib, random
 @contextlib.contextmanager
