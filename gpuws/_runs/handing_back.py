@@ -66,6 +66,10 @@ class HandingBack:
                 attempt.drop(part)
         return now
 
+    def forget_unchanged(self, attempt: Attempt) -> None:
+        """Of the hidden entries."""
+        self.digests(attempt, [])
+
     def _digests_of(self, entries: list[Entry]) -> dict[str, str]:
         """Without those that cannot be read any more, as a JAX array cannot once it has been donated."""
         try:

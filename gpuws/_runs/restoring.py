@@ -53,6 +53,7 @@ class Restoring:
         others = [entry.name for entry in absent if entry.is_waiting and names]
         # What a crash has left of a run's changes is of no one moment. Its last save takes its place.
         for attempt in (each for each in in_order(self._checkpoints) if each.start.left is None):
+            self._handing_back.forget_unchanged(attempt)  # An earlier stage may be about to be put back after it.
             for name, part in self._handing_back.entries(attempt).items():
                 if part == "start" and (not names or name in names or name in others):
                     self._handing_back.hand_back([attempt], name)

@@ -74,6 +74,14 @@ def test_what_restore_puts_into_an_entry_that_was_an_ordinary_variable_is_handed
     assert sh.value("x.steps") == 0
 
 
+def test_restore_does_not_have_a_killed_stage_pass_for_the_first(forked):
+    declaration, first = "%gpu --keep x = Model()", "%%gpu resume first\nx.learn(1); rate += 1"
+    forked.run(DEFINITIONS, declaration, "rate = 1", first, "x = [x]", "cuts.plan((), 1, 'kill')")
+    forked.crash_in("%%gpu resume second\ntick(); x[0].learn(1)")
+    forked.run(DEFINITIONS, "rate = 1", "%gpu restore x", declaration)
+    assert forked.value("x.steps") == 0
+
+
 def test_a_declaration_by_the_api_hands_the_entry_back_too(sh):
     for rate in (1, 1, 2):
         sh.run(f"x, rate = ws.declare('state', lambda: xp.zeros(4), keep=True), {rate}")
