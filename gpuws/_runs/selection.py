@@ -84,7 +84,7 @@ class Selection:
         self._compiled = {call for each in found.values() for call in calls_compiled_in_place(each)}
         self._watched = UnsavedWatch(variables, self._unsaved)
         self._figures_before = weakref.WeakSet(figures.managers())
-        self._overwritten_before = outputs.being_overwritten() if cell.loops else set()
+        self._overwritten_before = outputs.being_overwritten() if cell.loops and cell.temporaries else set()
 
     def _candidates(self) -> dict[str, Any]:
         found = {**self._variables.visible(), **self._variables.values(self._cell.binds)}
@@ -215,10 +215,11 @@ class Selection:
                     f"{name} is an ExitStack, and a resumed run would not enter its contexts again. Name them in the "
                     "header of the with statement."
                 )
-            if name not in seen_to:
-                obstacles.flush_hdf5(context)
-                for path in sorted(outputs.being_overwritten() - self._overwritten_before):
-                    raise overwriting_refusal(os.path.basename(path))
+        unsaved = [context for name, context in contexts.items() if name not in seen_to]
+        for context in unsaved:
+            obstacles.flush_hdf5(context)
+        if unsaved and (paths := outputs.being_overwritten() - self._overwritten_before):
+            raise overwriting_refusal(os.path.basename(min(paths)))
 
     def changed_but_unsaved(self) -> list[Unstorable]:
         changed = self._watched.changed() - self.rebound() if self._unsaved else set()
