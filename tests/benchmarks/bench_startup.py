@@ -48,7 +48,7 @@ def beside_the_release(lab):
             kernel.stop()
     for column, clock in enumerate(("wall", "processor")):
         now, then = (statistics.median(pair[column] for pair in times[version][1:]) for version in paths)
-        yield f"`%load_ext gpuws`, {clock} time", ms(now), f"{ms(then)} (b68c6e8)", "50 ms more", now - then <= 0.05
+        yield f"`%load_ext gpuws`, {clock} time", ms(now), f"{ms(then)} ({LAST})", "50 ms more", now - then <= 0.05
 
 
 def asking_a_server(lab):
