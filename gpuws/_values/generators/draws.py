@@ -59,6 +59,7 @@ class DrawWatch:
         self._given: dict[str, object] = {}  # The last seed of each, which the draws after it may hide.
         self._taken_back: set[str] = set()  # They were drawn from, and then put back.
         self._held = collections.Counter[str]()  # The states that were read before any seeding, and not put back yet.
+        self._held_seeded = collections.Counter[str]()  # Likewise after a seeding. These are put back first.
         self._final: Draws | None = None
         for stream in self._streams.values():
             stream.begin()
@@ -72,17 +73,26 @@ class DrawWatch:
             if _kind_of(key) in prefixes:
                 self._when_seeded.setdefault(key, stream.state())
 
+    def _is_seeded(self, prefix: str) -> bool:
+        return any(_kind_of(key) == prefix for key in self._when_seeded)
+
     def _reading(self, prefix: str, _: object) -> None:
-        self._held[prefix] += not any(_kind_of(key) == prefix for key in self._when_seeded)
+        (self._held_seeded if self._is_seeded(prefix) else self._held)[prefix] += 1
 
     def _restoring(self, prefix: str, _: object) -> None:
         """A seed that is set and then taken back, as within fork_rng, leaves nothing behind.
 
         What was drawn without such a seed depends on the generator, although that ends where it began.
         """
+        if self._held_seeded[prefix]:
+            self._held_seeded[prefix] -= 1
+            return
+        # A state may be put back twice, or have been read unheard. So this one may be from after the seeding.
+        is_in_doubt = prefix in self._held_seeded or (self._is_seeded(prefix) and not self._held[prefix])
+        del self._held_seeded[prefix]
         self._held[prefix] = max(self._held[prefix] - 1, 0)
         for key in (key for key in self._streams.keys() - self._taken_back if _kind_of(key) == prefix):
-            if self._when_seeded.get(key, self._streams[key].state()) != self._before[key][0]:
+            if is_in_doubt or self._when_seeded.get(key, self._streams[key].state()) != self._before[key][0]:
                 self._taken_back.add(key)
         self._when_seeded = {key: state for key, state in self._when_seeded.items() if _kind_of(key) != prefix}
 
@@ -128,7 +138,8 @@ class DrawWatch:
             is_read = key.startswith(VARIABLE) or key in self._taken_back
             return Draw(before=_digest(before), seed=seed, after=None) if is_read else None
         shown = stream.seed()
-        if when_seeded == before or (when_seeded is None and None not in (seed, shown) and shown != seed):
+        is_seeded = when_seeded == before or (when_seeded is None and None not in (seed, shown) and shown != seed)
+        if is_seeded and key not in self._taken_back:
             return Draw(before=None, seed=shown or name_of(key, self._given.get(key)), after=stream.ending())
         if when_seeded is None and shown is None and key.startswith(kinds.TORCH_CUDA) and stream.is_unused():
             return None  # CUDA has started, and the system has seeded it.
@@ -177,7 +188,7 @@ def judge(draws: Mapping[str, Draw], variables: Mapping[str, object]) -> Judgeme
             found.unfollowed.extend([label] if draw["after"] == UNREACHABLE else [])
         elif known and known.seed not in (None, draw["seed"]):
             (found.newly_seeded if draw["seed"] is None else found.reseeded).append(label)
-        elif draw["after"] is not None:
+        elif draw["after"] is not None or not key.startswith(VARIABLE):  # A variable may only have been passed along.
             was_seeded_again = known and known.token not in (None, draw.get("seeding"))
             (found.out_of_step if was_seeded_again else found.elsewhere).append(label)
     return found
