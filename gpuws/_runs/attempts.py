@@ -48,6 +48,7 @@ class Start(Struct):
     fingerprints: dict[str, str]  # Of the variables as the run found them.
     applied: list[str]  # Those of them that may hold its changes now.
     order: float = field(default_factory=time.time)  # When it last made them.
+    evaluations: list[str] = []  # Of the entries that its last execution found, which may have been declared anew.
     left: Left | None = None
     is_accepted: bool = False  # The next execution takes it as it is.
     signature: dict[str, Any] | None = None  # If set, it takes the place of that of the saves so far.
@@ -162,7 +163,8 @@ class Attempt:
     def began_with(self, entry: Entry) -> bool:
         """Putting back the last save makes an entry what it was then, although the start may have been saved anew."""
         saved = (self.saved(part).get(entry.name) for part in ("start", "last"))
-        return any(each and each.origin.evaluation == entry.origin.evaluation for each in saved)
+        evaluations = [*self.start.evaluations, *(each.origin.evaluation for each in saved if each)]
+        return entry.origin.evaluation in evaluations
 
     def changed(self) -> set[str]:
         """The variables that the cell had changed, made or deleted by its last save."""

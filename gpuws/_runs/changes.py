@@ -73,8 +73,16 @@ class Changes:
 
     def note_executing(self, attempt: Attempt) -> None:
         """The cell is about to run, and may change whatever it has found."""
-        applied, now = list(attempt.start.fingerprints), time.time()
-        attempt.update(applied=applied, left=None, order=now, is_accepted=False, ended=None, process=os.getpid())
+        applied = list(attempt.start.fingerprints)
+        attempt.update(
+            applied=applied,
+            evaluations=[entry.origin.evaluation for entry in map(self._variables.entry_of, applied) if entry],
+            left=None,
+            order=time.time(),
+            is_accepted=False,
+            ended=None,
+            process=os.getpid(),
+        )
         self._handing_back.save_hidden(attempt)
 
     def note_applied(

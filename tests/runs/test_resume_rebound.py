@@ -66,6 +66,20 @@ def test_starting_over_takes_the_changes_out_of_the_entry_and_leaves_the_new_val
     assert numbers(sh, "replaced afterwards", cells) == ([12] * 4, 0)
 
 
+@pytest.mark.parametrize(("declaration", "step"), [(ARRAY, "x += 1"), (OBJECT, "x.learn(1)")])
+@pytest.mark.parametrize("is_run_all", [True, False])
+def test_an_entry_that_was_declared_anew_is_the_runs_before_it_has_saved_again(sh, declaration, step, is_run_all):
+    declaration, total = f"%gpu {declaration}", "float(getattr(x, 'w', x).sum())"
+    cell = f"%%gpu resume learning\nfor _ in range(3): tick()\n{step}; tick()"
+    sh.run(DEFINITIONS, declaration)
+    for above in ("cuts.plan([1], 3)", f"del x\n{declaration}\ncuts.plan([], 3)"):
+        sh.run(above)
+        assert sh.attempt(cell).error == "KeyboardInterrupt"
+    assert sh.value(total) == 4
+    assert "goes on" in sh.run(declaration if is_run_all else "pass", "cuts.plan()", cell)
+    assert sh.value(total) == 4
+
+
 def test_what_restore_puts_into_an_entry_that_was_an_ordinary_variable_is_handed_back(sh):
     declaration = "%gpu --keep x = Model()"
     sh.run(DEFINITIONS, "x = Model()", "%%gpu resume learning\nx.learn(1)", declaration, "%gpu restore")
