@@ -442,7 +442,8 @@ def test_a_model_opens_into_its_parts_and_can_be_refreshed(notebook):
     row.click()
     expect(names(notebook)).to_have_text(["model", "parameters", "buffers", "width"])
     notebook.button("Refresh").click()
-    expect(row).to_contain_text("1.4K parameters")
+    expect(row.filter(has_text="1.4K parameters")).to_be_visible()
+    expect(row).to_have_count(1)
     expect(notebook.panel.get_by_role("status")).to_contain_text("model: rebuilt")
 
 
@@ -459,7 +460,8 @@ def test_an_edit_is_marked_and_refresh_asks_before_it_discards_and_shows_its_wor
     expect(notebook.panel.locator(".gw-status")).to_have_text("refreshing a")
     expect(row).to_contain_text("refreshing…")
     (notebook.server.directory / "go").touch()
-    expect(row).to_contain_text("(5,)")
+    expect(row.filter(has_text="(5,)")).to_be_visible()
+    expect(row).to_have_count(1)  # The old array has a row of its own until its memory is back.
     expect(notebook.panel.locator(".gw-status")).to_have_text("live")
 
 
