@@ -61,6 +61,7 @@ class Sweeper:
         self._lock = threading.RLock()
         renew_at_fork(self, "_lock")
         self._news: deque[Entry] = deque(store.entries())
+        self._untold: dict[str, None] = {}  # Changed names. A notice must hold when it is printed, so it waits too.
         self._due: Suspects = {}  # To be looked into on the user's thread.
         self._held: dict[Member, _Held] = {}
         self._also_hidden: set[Member] = set()  # Those of them that a hidden reference may lead to.
@@ -79,7 +80,9 @@ class Sweeper:
         """
         self._store.retire_abandoned()
         with self._lock:
-            self._due |= self._new_suspects(named)
+            self._due |= self._new_suspects()
+            changed, self._untold = self._untold, {}
+            self._notices.tell(self._entries_named(changed), self._entries_named(named))
             if self._held and left_behind:
                 self._also_hidden |= self._reached(self._held, [Root("", value) for value in left_behind])
             self._due |= self._left_to_hidden_references(named)
@@ -92,18 +95,21 @@ class Sweeper:
         """Runs on the housekeeping thread, so it leaves for later whatever could run a finalizer of the user's."""
         if self._lock.acquire(blocking=False):
             try:
-                if suspects := _lingering(self._new_suspects(())):
+                if suspects := _lingering(self._new_suspects()):
                     self._due |= self._look_near(suspects, only_inert=True)
             finally:
                 self._lock.release()
 
-    def _new_suspects(self, named: Collection[str]) -> Suspects:
+    def _entries_named(self, names: Collection[str]) -> list[Entry]:
+        return list(filter(None, map(self._store.entry, names)))
+
+    def _new_suspects(self) -> Suspects:
         """The members whose variable or known holder has changed since the last sweep."""
         changed, entries = self._variables.changes(), dict[Entry, None]()
         suspects: Suspects = {}
         if changed or self._news:
             with self._store.transaction():  # A declaration's commit is then seen whole or not at all.
-                entries = dict.fromkeys(filter(None, map(self._store.entry, changed)))
+                entries = dict.fromkeys(self._entries_named(changed))
                 while self._news:
                     entries[self._news.popleft()] = None
                 for entry in entries:
@@ -115,7 +121,7 @@ class Sweeper:
                     self._forget(member)
                 elif not names.isdisjoint(held.names) or (may_be_garbage and not (held.names or held.modules)):
                     suspects[member] = held.entry
-        self._notices.tell(entries, list(filter(None, map(self._store.entry, named))))
+        self._untold |= dict.fromkeys(entry.name for entry in entries)
         return suspects
 
     def _review(self, entry: Entry) -> Suspects:

@@ -150,6 +150,13 @@ def test_keeping_a_variable_again_says_what_it_replaces(sh):
     assert sh.value("t.tolist()") == [1, 1, 1]
 
 
+def test_a_long_cell_says_that_a_variable_was_rebound_only_if_it_still_is(sh):
+    sh.run("import time\nt = xp.zeros(3)\n%gpu keep t")
+    rebinding = "t = xp.zeros(3)\ntime.sleep(0.6)"  # Housekeeping looks at the variables meanwhile.
+    assert "still holds" not in sh.run(f"{rebinding}\n%gpu keep t")
+    assert sh.run(rebinding).count("still holds") == 1
+
+
 def test_keeping_a_variable_over_a_waiting_entry_offers_restore(lab):
     kernel = lab.kernel()
     kernel.run("t = xp.zeros(3)\n%gpu keep t", "t += 1")
