@@ -171,3 +171,11 @@ def test_a_near_holder_is_given_without_searching_a_vast_variable_unless_asked(k
     assert 'm.a["b"][0]' in text and "heap" not in text and "%gpu why --deep x" in text
     text = k.run("%gpu why --deep x")
     assert 'm.a["b"][0]' in text and "heap[" in text and "--deep" not in text
+
+
+def test_what_many_records_share_is_searched_once(k):
+    k.run("%gpu x = xp.arange(9)", "words = list(range(10_000)); rows = [[words] for _ in range(3000)] + [[x]]")
+    k.run("del x, words; import tracemalloc; tracemalloc.start()")
+    assert "rows[3000][0]" in k.run("%gpu why --deep x")
+    assert k.value("tracemalloc.get_traced_memory()[1]") < 100e6  # Listing the words for each row takes 300 MB.
+    k.run("tracemalloc.stop()")

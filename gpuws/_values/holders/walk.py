@@ -8,6 +8,7 @@ import collections
 import gc
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress, filterfalse, repeat
@@ -26,6 +27,7 @@ _Role: TypeAlias = Literal["array", "code", "plain"]
 
 _CHUNK = 2048  # So many objects stay in the processor's cache.
 _MOST_SHARES = 64  # With more starting values than this, several have one budget between them.
+_FEW_REFERENCES = 8  # To one object, of which the walk's own lists may hold four.
 _LEAF_COST = 0.1  # Passing over a number or a text costs this much of following a reference.
 _LEAVES = (type(None), bool, int, float, complex, str, bytes, CodeType, MemberDescriptorType, GetSetDescriptorType)
 
@@ -78,9 +80,8 @@ class Walk:
 
     def __init__(self, look_into: Callable[[Any], Iterable[Any]], barriers: Iterable[object]) -> None:
         self._look_into = look_into
-        self._held: list[object] = list(
-            barriers
-        )  # Kept alive, so that no new object can take an identity that is in `seen`.
+        # Kept alive, so that no new object can take an identity that is in `seen`.
+        self._held: list[object] = list(barriers)
         self.seen = set(map(identity, self._held))
         self._levels: list[list[_Chunk]] = []
         self._can_hash_classes = False
@@ -145,8 +146,11 @@ class Walk:
                 self.seen.update(by_identity)
 
     def _lead_nowhere(self, objects: list[Any]) -> bool:
-        """Most of a large heap is records of numbers, and it takes longer to remember them than to look into them."""
-        if len(objects) < _CHUNK // 4:
+        """Most of a large heap is records of numbers, and it takes longer to remember them than to look into them.
+
+        One that many others refer to must be remembered, or it would be looked into once for each of them.
+        """
+        if len(objects) < _CHUNK // 4 or max(map(sys.getrefcount, objects)) > _FEW_REFERENCES:
             return False
         by_role = self._by_role(gc.get_referents(*objects))
         classes, kind = by_role.pop("code", ()), type(objects[0])  # Every instance refers to its class.
