@@ -10,7 +10,9 @@ from pathlib import Path
 HERE = Path(__file__).parent
 sys.path[1:1] = [str(HERE.parent / "helpers"), str(HERE.parents[1])]
 
-from harness import Lab  # noqa: E402
+import harness  # noqa: E402
+
+harness.DEADLINE = 600  # Some peers take minutes over one cell.
 
 DESCRIBE = """
 import gpuws, os, platform
@@ -22,7 +24,7 @@ print(f"Python {platform.python_version()}, {os.cpu_count()} cores")
 
 @contextlib.contextmanager
 def new_lab():
-    with tempfile.TemporaryDirectory() as directory, contextlib.closing(Lab(directory)) as lab:
+    with tempfile.TemporaryDirectory() as directory, contextlib.closing(harness.Lab(directory)) as lab:
         lab.env["PYTHONPATH"] += os.pathsep + str(HERE)
         yield lab
 
