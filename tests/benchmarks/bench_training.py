@@ -47,7 +47,6 @@ import shutil, tempfile, warnings
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 warnings.simplefilter("ignore")
-ws.checkpoint_budget = 0
 stager = DefaultStager(StagingOptions({ON_GPU}, False, True, {ON_GPU}))
 stager._state_dict_stager.close = lambda: None  # PyTorch 2.11 would drop the pinned memory after each use.
 def state(): return {{"model": model.state_dict(), "opt": opt.state_dict()}}
@@ -108,6 +107,9 @@ def run(lab):
     ends = train(k, "llama", "loss_of", SECONDS, is_kept=True)
     saves, added, nbytes = k.value("saves, added, row('model').nbytes + row('opt').nbytes")
     yield slowdown(f"A 1B model with AdamW, {size(nbytes)}, trained for {SECONDS} s", ends, plain)
+    again = per_step(train(k, "llama", "loss_of", SECONDS / 6, is_kept=False))
+    drift = f"{ms(again)} a step, {again / per_step(plain) - 1:+.1%}"
+    yield "The plain loop again, which shows the machine's drift", "", drift, "", None
     yield "Device memory that its automatic checkpoints add", size(max(added, 0)), "", "none", met(added <= 0)
     lost = max(later - earlier for earlier, later in itertools.pairwise([*saves, ends[-1]]))
     figure = f"{ms(lost)}; the first of {len(saves)} is whole after {ms(saves[0] - ends[0])}"
